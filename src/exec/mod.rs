@@ -1,0 +1,3 @@
+//! Executors: what runs a step.
+
+pub(crate) mod cpu;

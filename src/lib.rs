@@ -1,0 +1,15 @@
+//! LLM inference on any GPU, from one set of WGSL kernels, inside a memory plan.
+
+mod error;
+mod exec;
+mod file;
+mod graph;
+mod models;
+mod quant;
+mod step;
+mod text;
+mod weights;
+
+pub use error::{Alternative, Bytes, Error, Result};
+pub use quant::Format;
+pub use step::Sampling;

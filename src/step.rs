@@ -1,0 +1,133 @@
+//! One step of work, as plain data: what a session asks of an executor.
+
+use std::ops::Range;
+
+/// Tokens in one page of a KV pool.
+pub(crate) const PAGE: usize = 64;
+/// The most tokens in a decode step, and the most draws or logit rows that one step yields.
+pub(crate) const WIDTH: usize = 8;
+/// How many of the latest tokens the repeat penalty looks at.
+pub(crate) const RECENT: usize = 64;
+/// Steps that can be submitted before the oldest is collected.
+pub(crate) const IN_FLIGHT: usize = 3;
+/// Cells in which an executor keeps drawn tokens for later steps to use.
+pub(crate) const CELLS: usize = WIDTH * (IN_FLIGHT + 1);
+
+/// Picks a step's arithmetic, so that a token's result never depends on what shares its step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    /// Prompt tokens.
+    #[default]
+    Prefill,
+    /// Generated tokens, at most [`WIDTH`] of them.
+    Decode,
+}
+
+/// A token id, or the cell that holds a token that was drawn but not yet read back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Known(u32),
+    Drawn(u32),
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub(crate) struct Run {
+    /// Its part of [`Step::tokens`].
+    pub tokens: Range<usize>,
+    /// The position of its first token.
+    pub position: usize,
+    /// Its part of [`Step::pages`]: the sequence's pages from position 0 to the run's end.
+    pub pages: Range<usize>,
+}
+
+/// How the next token is chosen. Filters apply in llama.cpp's order: repeat penalty, top-k, top-p, min-p, and
+/// last the temperature.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: u32,
+    /// Keeps the fewest tokens whose probabilities reach this sum; 1 keeps all.
+    pub top_p: f32,
+    /// Drops tokens less likely than this share of the likeliest; 0 keeps all.
+    pub min_p: f32,
+    /// Discourages the last 64 tokens; 1 does nothing.
+    pub repeat_penalty: f32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, repeat_penalty: 1.0 }
+    }
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0 };
+}
+
+/// A request to draw the token that follows one row of the step.
+///
+/// The draw is the Gumbel-max one: of the tokens that pass the filters (ties at a filter's edge all pass), the one
+/// with the largest `(logit - largest logit) / temperature + gumbel(noise, id)`, and of equals the lowest id.
+#[derive(Clone, Debug)]
+pub(crate) struct Draw {
+    /// An index into [`Step::tokens`].
+    pub row: usize,
+    /// Where the executor keeps the token, below [`CELLS`].
+    pub cell: u32,
+    pub sampling: Sampling,
+    /// Ids from here up are padding, and are never drawn.
+    pub limit: u32,
+    /// Derived from the request's seed and the token's position.
+    pub noise: u32,
+    /// Its part of [`Step::recent`], at most [`RECENT`] long. A token that occurs twice is penalised once.
+    pub recent: Range<usize>,
+}
+
+/// A flat, ragged batch. It is cleared and refilled, so that steps allocate nothing.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Step {
+    pub role: Role,
+    pub tokens: Vec<Token>,
+    /// In the order of their tokens, which they cover.
+    pub runs: Vec<Run>,
+    /// Indices of pages in the pools.
+    pub pages: Vec<u32>,
+    pub draws: Vec<Draw>,
+    pub recent: Vec<Token>,
+}
+
+impl Step {
+    pub(crate) fn reset(&mut self, role: Role) {
+        self.role = role;
+        self.tokens.clear();
+        self.runs.clear();
+        self.pages.clear();
+        self.draws.clear();
+        self.recent.clear();
+    }
+
+    /// Appends tokens that stand at `position` in the sequence that owns `pages`.
+    pub(crate) fn push_run(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, pages: &[u32]) {
+        let (first, first_page) = (self.tokens.len(), self.pages.len());
+        self.tokens.extend(tokens);
+        self.pages.extend(&pages[..(position + self.tokens.len() - first).div_ceil(PAGE)]);
+        self.runs.push(Run { tokens: first..self.tokens.len(), position, pages: first_page..self.pages.len() });
+    }
+}
+
+/// Scrambles 32 bits, one to one: MurmurHash3's finaliser.
+pub(crate) fn mix(mut bits: u32) -> u32 {
+    bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b);
+    bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);
+    bits ^ (bits >> 16)
+}
+
+/// Standard Gumbel noise for one token of one draw. `wgsl/sample.wgsl` has the same formula.
+pub(crate) fn gumbel(noise: u32, id: u32) -> f32 {
+    let uniform = ((mix(noise ^ mix(id)) >> 9) as f32 + 0.5) / (1 << 23) as f32;
+    -(-uniform.ln()).ln()
+}
