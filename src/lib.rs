@@ -6,6 +6,7 @@ mod file;
 mod graph;
 mod models;
 mod quant;
+mod simd;
 mod step;
 mod text;
 mod weights;

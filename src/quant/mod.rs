@@ -3,8 +3,15 @@
 //! The block formats are ggml's. Every one decodes, 32 weights at a time, to
 //! `weight = scale * (q - zero) + offset`, with an 8-bit `q` and a scale and an offset for each 16.
 
+mod block;
+pub(crate) mod decoders;
+mod encode;
+#[cfg(test)]
+mod tests;
 mod tile;
 
+pub(crate) use block::{Group, Tiled, decode};
+pub(crate) use encode::{all_finite, encode, randomize};
 pub(crate) use tile::Tiling;
 
 /// Weights in the unit that decoders work on.
@@ -111,6 +118,14 @@ impl Format {
     pub(crate) const fn block_bytes(self) -> usize {
         let Fields { wide, words, half } = self.spec().fields;
         16 * wide.1 + 4 * words.1 + if half.is_some() { 2 } else { 0 }
+    }
+
+    /// The bytes of an integer format's block that are f16: its scale, and the offsets' scale if it has offsets.
+    const fn scales(self) -> std::ops::Range<usize> {
+        match self.spec().fields {
+            Fields { half: Some(at), .. } => at..at + 2,
+            Fields { words: (at, _), .. } => at..at + 4,
+        }
     }
 
     /// Bytes that `count` weights take in a file. For block formats `count` is a whole number of blocks.

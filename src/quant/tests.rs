@@ -1,0 +1,78 @@
+use fastrand::Rng;
+
+use super::*;
+
+/// The `gguf` package's answers, from tests/peer/record_quants.py: a format, its bytes and its values.
+fn recorded(direction: &str) -> Vec<(Format, Vec<u8>, Vec<f32>)> {
+    let record: serde_json::Value = serde_json::from_str(include_str!("../../tests/data/quants.json")).unwrap();
+    let unhex = |text: &serde_json::Value| -> Vec<u8> {
+        let pairs = text.as_str().unwrap().as_bytes().chunks(2);
+        pairs.map(|pair| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap()).collect()
+    };
+    let case = |case: &serde_json::Value| {
+        let format = *Format::ALL.iter().find(|format| case["format"] == format.name()).unwrap();
+        (format, unhex(&case["bytes"]), bytemuck::pod_collect_to_vec(&unhex(&case["values"])))
+    };
+    record[direction].as_array().unwrap().iter().map(case).collect()
+}
+
+fn random(format: Format, count: usize, rng: &mut Rng) -> Vec<u8> {
+    let mut bytes = vec![0; format.bytes(count as u64) as usize];
+    randomize(format, 0.02, rng, &mut bytes);
+    bytes
+}
+
+fn decoded(format: Format, bytes: &[u8], count: usize) -> Vec<f32> {
+    let mut values = vec![0.0; count];
+    decode(format, bytes, &mut values);
+    values
+}
+
+#[test]
+fn every_format_decodes_to_the_bits_that_gguf_gives() {
+    let cases = recorded("decode");
+    assert_eq!(cases.iter().map(|case| case.0).collect::<Vec<_>>(), Format::ALL);
+    for (format, bytes, expected) in cases {
+        let values = decoded(format, &bytes, expected.len());
+        assert_eq!(bytemuck::cast_slice::<_, u32>(&values), bytemuck::cast_slice::<_, u32>(&expected), "{format}");
+    }
+}
+
+#[test]
+fn encoders_give_the_bytes_that_gguf_gives() {
+    for (format, expected, mut values) in recorded("encode") {
+        let mut bytes = vec![0; expected.len()];
+        encode(format, &values, &mut bytes);
+        assert_eq!(bytes, expected, "{format}");
+        values[40] = f32::NAN;
+        encode(format, &values, &mut bytes);
+        assert!(!all_finite(format, &bytes), "{format} swallowed a NaN");
+    }
+}
+
+#[test]
+fn random_weights_have_the_deviation_asked_for() {
+    const COUNT: usize = 1 << 16;
+    for &format in Format::ALL {
+        let values = decoded(format, &random(format, COUNT, &mut Rng::with_seed(1)), COUNT);
+        let mean = values.iter().sum::<f32>() / COUNT as f32;
+        let deviation = (values.iter().map(|x| x * x).sum::<f32>() / COUNT as f32).sqrt();
+        assert!(mean.abs() < 0.001 && (deviation / 0.02 - 1.0).abs() < 0.06, "{format}: {mean} ± {deviation}");
+    }
+}
+
+#[test]
+fn all_finite_agrees_with_the_decoder_wherever_damage_falls() {
+    for &format in Format::ALL {
+        let sound = random(format, 512, &mut Rng::with_seed(2));
+        assert!(all_finite(format, &sound));
+        for at in (0..sound.len()).step_by(2) {
+            for damage in [0xffffu16, 0x7c00, 0x7f80, 0x7bff] {
+                let mut bytes = sound.clone();
+                bytes[at..at + 2].copy_from_slice(&damage.to_le_bytes());
+                let finite = decoded(format, &bytes, 512).iter().all(|value| value.is_finite());
+                assert_eq!(all_finite(format, &bytes), finite, "{format}, {damage:#x} at byte {at}");
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Plain arrays, for any processor. With one lane this is scalar code.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::{Bytes, Simd};
+
+/// `N` lanes, left to the compiler.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable<const N: usize>;
+
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = |$lane:tt| $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output {
+            from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+#[inline(always)]
+fn dot(sum: u32, weights: u32, activations: u32) -> u32 {
+    let byte = |word: u32, at: u32| i32::from((word >> (8 * at)) as i8);
+    (0..4).fold(sum, |sum, at| sum.wrapping_add_signed(byte(weights, at) * byte(activations, at)))
+}
+
+impl<const N: usize> Simd for Portable<N> {
+    const LANES: usize = N;
+    const ROOMY: bool = false;
+    type U = [u32; N];
+    type F = [f32; N];
+
+    #[inline(never)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        kernel()
+    }
+
+    lanewise! {
+        fn splat(word: u32) -> Self::U = |_| word;
+        fn load(bytes: &[u8]) -> Self::U = |i| u32::from_le_bytes(bytes.as_chunks().0[i]);
+        fn and(a: Self::U, b: Self::U) -> Self::U = |i| a[i] & b[i];
+        fn or(a: Self::U, b: Self::U) -> Self::U = |i| a[i] | b[i];
+        fn shl(a: Self::U, bits: u32) -> Self::U = |i| a[i] << bits;
+        fn shr(a: Self::U, bits: u32) -> Self::U = |i| a[i] >> bits;
+        fn wrapping_mul(a: Self::U, b: Self::U) -> Self::U = |i| a[i].wrapping_mul(b[i]);
+        fn dot(_range: Bytes, sums: Self::U, w: Self::U, x: Self::U) -> Self::U = |i| dot(sums[i], w[i], x[i]);
+        fn convert(a: Self::U) -> Self::F = |i| a[i] as i32 as f32;
+        fn as_floats(a: Self::U) -> Self::F = |i| f32::from_bits(a[i]);
+        fn as_words(a: Self::F) -> Self::U = |i| a[i].to_bits();
+        fn load_halves(bytes: &[u8]) -> Self::F = |i| f16::from_le_bytes(bytes.as_chunks().0[i]).to_f32();
+        fn split_halves(a: Self::U) -> [Self::F; 2] = |half| a.map(|word| f16::from_bits((word >> (16 * half)) as u16).to_f32());
+        fn add(a: Self::F, b: Self::F) -> Self::F = |i| a[i] + b[i];
+        fn sub(a: Self::F, b: Self::F) -> Self::F = |i| a[i] - b[i];
+        fn mul(a: Self::F, b: Self::F) -> Self::F = |i| a[i] * b[i];
+        fn div(a: Self::F, b: Self::F) -> Self::F = |i| a[i] / b[i];
+        fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F = |i| a[i] * b[i] + c[i];
+        fn max(a: Self::F, b: Self::F) -> Self::F = |i| if a[i] > b[i] { a[i] } else { b[i] };
+        fn min(a: Self::F, b: Self::F) -> Self::F = |i| if a[i] < b[i] { a[i] } else { b[i] };
+    }
+
+    #[inline(always)]
+    fn store(self, a: Self::U, bytes: &mut [u8]) {
+        bytes[..4 * N].copy_from_slice(a.map(u32::to_le_bytes).as_flattened());
+    }
+
+    #[inline(always)]
+    fn largest(self, a: Self::F) -> f32 {
+        a.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Self::F) -> f32 {
+        a.into_iter().sum()
+    }
+}
