@@ -4,13 +4,16 @@ mod error;
 mod exec;
 mod file;
 mod graph;
+mod model;
 mod models;
 mod quant;
 mod simd;
 mod step;
+pub mod synthetic;
 mod text;
 mod weights;
 
 pub use error::{Alternative, Bytes, Error, Result};
+pub use model::Model;
 pub use quant::Format;
 pub use step::Sampling;

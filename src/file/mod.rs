@@ -1,9 +1,23 @@
 //! Model files: byte sources, GGUF, safetensors and the hub.
 
+pub(crate) mod gguf;
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+mod hub;
+#[cfg(not(target_family = "wasm"))]
+mod local;
 mod metadata;
+#[cfg(not(target_family = "wasm"))]
+mod safetensors;
+mod source;
 
+use std::collections::BTreeMap;
+
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use local::{model_name, open};
 pub(crate) use metadata::{Metadata, Value};
+pub(crate) use source::Source;
 
+use crate::error::{Error, Result};
 use crate::quant::Format;
 
 /// A tensor as a file stores it, seen as a matrix: `cols` is its innermost dimension.
@@ -17,4 +31,111 @@ pub(crate) struct Tensor {
     pub file: usize,
     /// Where its bytes start in that file.
     pub offset: u64,
+}
+
+impl Tensor {
+    pub(crate) fn row_bytes(&self) -> u64 {
+        self.format.bytes(self.cols as u64)
+    }
+
+    /// Where in its file these rows lie.
+    pub(crate) fn span(&self, rows: std::ops::Range<usize>) -> std::ops::Range<u64> {
+        self.offset + rows.start as u64 * self.row_bytes()..self.offset + rows.end as u64 * self.row_bytes()
+    }
+}
+
+/// A tensor in a header. One that cannot be decoded is an error only if the model uses it.
+#[derive(Clone, Debug)]
+pub(crate) enum Entry {
+    Known(Tensor),
+    /// The name of its type.
+    Unknown(String),
+}
+
+/// Whose names and conventions a model's settings and tensors follow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Layout {
+    #[default]
+    Gguf,
+    Transformers,
+}
+
+/// What is known of a model without reading its weights.
+#[derive(Debug, Default)]
+pub(crate) struct Header {
+    pub layout: Layout,
+    /// A GGUF file's keys, or those of `config.json` with nested ones joined by dots.
+    pub metadata: Metadata,
+    pub tensors: BTreeMap<String, Entry>,
+}
+
+impl Header {
+    fn add(&mut self, source: &Source, name: String, entry: Entry) -> Result<()> {
+        if self.tensors.contains_key(&name) {
+            return Err(source.damaged(format_args!("the model has two tensors named {name:?}")));
+        }
+        self.tensors.insert(name, entry);
+        Ok(())
+    }
+}
+
+/// An opened model.
+#[derive(Default)]
+pub(crate) struct Checkpoint {
+    pub header: Header,
+    /// The files that hold the tensors, indexed by [`Tensor::file`].
+    pub sources: Vec<Source>,
+    /// The tokenizer's and generation's files that lie beside safetensors, by name.
+    pub sidecars: BTreeMap<&'static str, Source>,
+}
+
+impl Checkpoint {
+    /// The files that hold the tensors, all on this machine. `progress` hears of the bytes done and their total,
+    /// if any must be downloaded.
+    pub(crate) fn download(&self, mut progress: impl FnMut(u64, u64)) -> Result<Vec<Source>> {
+        let sources = self.sources.iter().map(Source::nearest).collect::<Result<Vec<_>>>()?;
+        let total = sources.iter().filter(|source| source.is_remote()).map(Source::len).fold(0, u64::saturating_add);
+        let mut earlier = 0;
+        let fetch = |source: Source| {
+            if !source.is_remote() {
+                return Ok(source);
+            }
+            let local = source.download(&mut |done| progress(earlier + done, total))?;
+            earlier += local.len();
+            progress(earlier, total);
+            Ok(local)
+        };
+        sources.into_iter().map(fetch).collect()
+    }
+
+    /// The text of a file beside the weights, if the model has it.
+    pub(crate) fn sidecar(&self, name: &str) -> Result<Option<String>> {
+        self.sidecars.get(name).map(Source::text).transpose()
+    }
+}
+
+/// A place that holds a model's files: a directory, or a repository on the hub.
+pub(crate) trait Folder {
+    /// Opens a file by its path within the folder; `None` if there is no such file.
+    fn open(&self, name: &str) -> Result<Option<Source>>;
+
+    /// A file's name in messages.
+    fn describe(&self, name: &str) -> String;
+
+    /// Opens a file that the model cannot do without.
+    fn require(&self, name: &str) -> Result<Source> {
+        self.open(name)?.ok_or_else(|| {
+            let name = self.describe(name);
+            Error::BadModel(format!("{name} is missing\n  download all the model's files into one folder"))
+        })
+    }
+}
+
+/// The names of all shards, in order, if `name` has the form `stem-00002-of-00003` before its extension.
+fn shard_names(name: &str, extension: &str) -> Option<Vec<String>> {
+    let (rest, count) = name.strip_suffix(extension)?.rsplit_once("-of-")?;
+    let (stem, index) = rest.rsplit_once('-')?;
+    let number = |digits: &str| digits.parse::<u16>().ok().filter(|_| digits.len() == 5);
+    let shards = 1..=number(count)?;
+    shards.contains(&number(index)?).then(|| shards.map(|at| format!("{stem}-{at:05}-of-{count}{extension}")).collect())
 }

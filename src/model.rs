@@ -1,0 +1,121 @@
+//! A model as its header describes it: enough to plan and to tokenize, before any weight is read.
+
+use crate::error::Result;
+use crate::file::{self, Checkpoint, Layout, Metadata, Source, Value};
+use crate::graph::Graph;
+use crate::models;
+use crate::step::Sampling;
+use crate::weights::Weights;
+
+/// An opened model. Opening reads headers only; the weights are read, and downloaded if need be, when it is loaded.
+pub struct Model {
+    name: String,
+    sampling: Sampling,
+    checkpoint: Checkpoint,
+}
+
+impl Model {
+    /// Opens a GGUF file (any shard of a split one), a folder with safetensors or a file in it, or, with the `hub`
+    /// feature, a Hugging Face id: `owner/repo` or `owner/repo:QUANT`.
+    ///
+    /// Files are mapped into memory, and must not be changed while the model is in use. The future does its I/O on
+    /// the thread that polls it.
+    ///
+    /// # Errors
+    /// If a file is missing, incomplete or not a model, or the hub cannot supply it. An unsupported architecture is
+    /// an error only once the model is planned, so that its tokenizer can be used.
+    #[cfg(not(target_family = "wasm"))]
+    pub async fn open(spec: impl AsRef<std::path::Path>) -> Result<Self> {
+        let path = spec.as_ref();
+        let checkpoint = file::open(path).await?;
+        Self::new(checkpoint, Some(file::model_name(path)))
+    }
+
+    /// Opens a whole GGUF file that lies in memory.
+    ///
+    /// # Errors
+    /// If the bytes are incomplete or not GGUF.
+    pub async fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Self::new(file::gguf::open(Source::memory(bytes)).await?, None)
+    }
+
+    fn new(checkpoint: Checkpoint, name: Option<String>) -> Result<Self> {
+        let metadata = &checkpoint.header.metadata;
+        let name = name.unwrap_or_else(|| match metadata.get("general.name") {
+            Some(Value::Text(name)) => name.replace(char::is_control, " "),
+            _ => "model".into(),
+        });
+        let sampling = match (checkpoint.header.layout, checkpoint.sidecars.get("generation_config.json")) {
+            (Layout::Gguf, _) => sampling(metadata, "general.sampling.", "temp", "penalty_repeat"),
+            (_, Some(file)) => sampling(&file.settings()?, "", "temperature", "repetition_penalty"),
+            (_, None) => Sampling::default(),
+        };
+        Ok(Self { name, sampling, checkpoint })
+    }
+
+    /// A name to show: the hub id, or the file's or the folder's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The sampling that the model's makers recommend, with the defaults for whatever they leave open.
+    pub fn recommended_sampling(&self) -> Sampling {
+        self.sampling
+    }
+
+    /// Fetches the weights of a hub model into the cache, resuming an earlier attempt, and calls `progress` with the
+    /// bytes done and their total. Loading does this by itself. For a local or cached model nothing happens.
+    ///
+    /// # Errors
+    /// If the download fails, or the model could not be run once it is here.
+    pub async fn download(&self, progress: impl FnMut(u64, u64)) -> Result<()> {
+        if self.checkpoint.sources.iter().any(Source::is_remote) {
+            self.graph()?;
+        }
+        self.checkpoint.download(progress).map(drop)
+    }
+
+    pub(crate) fn graph(&self) -> Result<Graph> {
+        models::graph(&self.checkpoint.header)
+    }
+
+    pub(crate) fn trained_context(&self) -> Result<usize> {
+        models::trained_context(&self.checkpoint.header)
+    }
+
+    /// The weights of [`Self::graph`]; `progress` is that of [`Self::download`].
+    pub(crate) async fn weights(&self, progress: impl FnMut(u64, u64)) -> Result<Weights> {
+        /// GGUF's number for a token that is neither special nor unused.
+        const NORMAL: i64 = 1;
+        let words = match self.checkpoint.header.metadata.get("tokenizer.ggml.token_type") {
+            Some(Value::Integers(types)) => types.iter().rposition(|&kind| kind == NORMAL).map(|last| last + 1),
+            _ => None,
+        };
+        let graph = self.graph()?;
+        Weights::open(self.checkpoint.download(progress)?, &graph, words).await
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// Reads recommended values, under the keys that the two layouts differ in. One out of range is no recommendation.
+fn sampling(settings: &Metadata, prefix: &str, temperature: &str, penalty: &str) -> Sampling {
+    let read = |key: &str, least: f32, most: f32| {
+        let value = settings.get(&format!("{prefix}{key}"))?.number()? as f32;
+        (least..=most).contains(&value).then_some(value)
+    };
+    let default = Sampling::default();
+    let greedy = settings.get("do_sample") == Some(&Value::Bool(false));
+    Sampling {
+        temperature: if greedy { 0.0 } else { read(temperature, 0.0, f32::MAX).unwrap_or(default.temperature) },
+        // -1 is a common way to say "all", and becomes 0.
+        top_k: read("top_k", -1.0, f32::MAX).map_or(default.top_k, |top_k| top_k as u32),
+        top_p: read("top_p", f32::MIN_POSITIVE, 1.0).unwrap_or(default.top_p),
+        min_p: read("min_p", 0.0, 1.0).unwrap_or(default.min_p),
+        repeat_penalty: read(penalty, f32::MIN_POSITIVE, f32::MAX).unwrap_or(default.repeat_penalty),
+    }
+}

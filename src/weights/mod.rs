@@ -1,0 +1,83 @@
+//! Reads weights for an executor: in the format that they run in, and checked for damage on the way.
+
+mod zeros;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use crate::error::{Error, Result};
+use crate::file::{Source, Tensor};
+use crate::graph::{Graph, Rope, Weight};
+use crate::quant::{self, Format};
+
+/// The bytes of a model's tensors.
+pub(crate) struct Weights {
+    sources: Vec<Source>,
+}
+
+impl Weights {
+    /// Takes the files of a graph's tensors, and refuses them if a download left them unfinished.
+    /// The vocabulary's first `words` rows are known to belong to ordinary tokens.
+    pub(crate) async fn open(sources: Vec<Source>, graph: &Graph, words: Option<usize>) -> Result<Self> {
+        zeros::check(&sources, graph, words).await?;
+        Ok(Self { sources })
+    }
+
+    /// Tensors that lie in memory, as file 0.
+    pub(crate) fn from_bytes(bytes: Vec<u8>) -> Self {
+        Self { sources: vec![Source::memory(bytes)] }
+    }
+
+    /// Whole rows of a weight, as a file in `weight.format` would hold them.
+    pub(crate) async fn rows(&self, weight: &Weight, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let (tensor, source) = (&weight.tensor, &self.sources[weight.tensor.file]);
+        let stored = source.read(tensor.span(rows)).await?;
+        if !quant::all_finite(tensor.format, &stored) {
+            return Err(source.damaged(format_args!("tensor {} holds a NaN or an infinity", tensor.name)));
+        }
+        zeros::check_rows(source, tensor, &stored)?;
+        if weight.format == tensor.format {
+            Ok(stored)
+        } else {
+            convert(tensor, &stored, weight.format).map(Cow::Owned)
+        }
+    }
+
+    /// Lets the system take back the memory of rows that have been copied elsewhere. They can still be read.
+    pub(crate) fn release(&self, weight: &Weight, rows: Range<usize>) {
+        self.sources[weight.tensor.file].release(weight.tensor.span(rows));
+    }
+
+    /// The values of a vector.
+    pub(crate) async fn vector(&self, weight: &Weight) -> Result<Vec<f32>> {
+        Ok(bytemuck::pod_collect_to_vec(&self.rows(weight, 0..1).await?))
+    }
+
+    /// The radians that each pair turns by in one position.
+    pub(crate) async fn frequencies(&self, graph: &Graph, rope: &Rope) -> Result<Vec<f64>> {
+        let Some(weight) = rope.divisors.map(|id| graph.weight(id)) else { return Ok(rope.frequencies.clone()) };
+        let divisors = self.vector(weight).await?;
+        if let Some(divisor) = divisors.iter().find(|&&divisor| divisor <= 0.0) {
+            let Tensor { name, file, .. } = &weight.tensor;
+            return Err(self.sources[*file].damaged(format_args!("tensor {name} divides a frequency by {divisor}")));
+        }
+        Ok(rope.frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / f64::from(divisor)).collect())
+    }
+}
+
+fn convert(tensor: &Tensor, stored: &[u8], format: Format) -> Result<Vec<u8>> {
+    let rows = stored.chunks_exact(tensor.row_bytes() as usize);
+    let row_bytes = format.bytes(tensor.cols as u64) as usize;
+    let (mut values, mut converted) = (vec![0.0; tensor.cols], vec![0; rows.len() * row_bytes]);
+    for (row, out) in rows.zip(converted.chunks_exact_mut(row_bytes)) {
+        quant::decode(tensor.format, row, &mut values);
+        quant::encode(format, &values, out);
+    }
+    if !quant::all_finite(format, &converted) {
+        let name = &tensor.name;
+        return Err(Error::Invalid(format!(
+            "tensor {name} has weights too large for {format}\n  leave out --quantize"
+        )));
+    }
+    Ok(converted)
+}
