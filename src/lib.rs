@@ -17,3 +17,4 @@ pub use error::{Alternative, Bytes, Error, Result};
 pub use model::Model;
 pub use quant::Format;
 pub use step::Sampling;
+pub use text::{Encoding, Message, Prompt, Tokenizer};

@@ -1,1 +1,17 @@
 //! Tokenizers, chat templates and reply text.
+
+mod chat;
+mod gguf;
+mod json;
+mod marks;
+mod python;
+mod reply;
+mod splits;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::{Message, Prompt};
+pub(crate) use json::Files;
+pub(crate) use reply::{Mode, Piece, Reply};
+pub use tokenizer::{Encoding, Tokenizer};

@@ -1,0 +1,213 @@
+//! Conversations, and the prompts that they become.
+
+use serde::{Deserialize, Serialize};
+
+use super::template::Compiled;
+use super::tokenizer::check_length;
+use super::vocabulary::{ThinkTags, is_markup};
+use super::{Encoding, Tokenizer, marks};
+use crate::{Error, Result};
+
+/// Templates build control tokens from roles, so a role cannot be free text.
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// `system` (or `developer`), `user`, `assistant` or `tool`.
+    pub role: String,
+    /// Always read as text, even where it spells a control token.
+    pub content: String,
+}
+
+impl Message {
+    /// A message in any role.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new("system", content)
+    }
+
+    /// What the user said.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new("user", content)
+    }
+
+    /// What the model answered.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new("assistant", content)
+    }
+}
+
+/// A conversation, ready for the model to answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// Ends with the opening of the assistant's turn.
+    pub tokens: Vec<u32>,
+    /// Whether the template has opened a think block, so that the reply starts with reasoning.
+    pub thinking: bool,
+}
+
+impl Tokenizer {
+    /// The tokens of a conversation, through the model's own chat template.
+    ///
+    /// `developer` messages count as `system` ones. Neighbouring system messages are merged, and later ones join the
+    /// first if the template has no other place for them.
+    ///
+    /// # Errors
+    /// [`Error::Template`] if the model has no template, or it fails or refuses the conversation. [`Error::Invalid`]
+    /// for no messages, an unknown role or more than 16 MiB of text.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Prompt> {
+        let marked = self.render_marked(messages)?;
+        Ok(Prompt {
+            tokens: self.encode_marked(&marked, Encoding { bos: true, special: true })?,
+            thinking: marked.trim_end().ends_with(self.vocabulary.think_tags().open),
+        })
+    }
+
+    /// The text that [`encode_chat`](Self::encode_chat) encodes, for people to read: in a string, what a user typed
+    /// can no longer be told from a control token.
+    ///
+    /// # Errors
+    /// Those of [`encode_chat`](Self::encode_chat).
+    pub fn render_chat(&self, messages: &[Message]) -> Result<String> {
+        Ok(marks::remove(&self.render_marked(messages)?))
+    }
+
+    fn render_marked(&self, messages: &[Message]) -> Result<String> {
+        check(messages)?;
+        let template = self.template.as_ref().ok_or_else(|| {
+            Error::Template("this model has no chat template\n  use --raw to continue plain text without one".into())
+        })?;
+        let compiled = template.compile()?;
+        let messages = merge_system_messages(messages, &compiled);
+        let tokens = self.vocabulary.added().map(|(_, token)| token);
+        let tokens = tokens.filter(|token| is_markup(token, Some(template.source()))).map(|token| token.text.as_str());
+        let markup = Markup::new(tokens, self.vocabulary.think_tags());
+        let render = |hide| {
+            let marked: Vec<Message> = messages.iter().map(|message| markup.mark(message, hide)).collect();
+            compiled.render(&marked)
+        };
+
+        // Marks can change what a template does, so take the safest marking that leaves its text as it was.
+        let expected = marks::remove(&render(Hide::Nothing)?);
+        for hide in [Hide::Openings, Hide::Tokens, Hide::TokensButReasoning] {
+            if let Some(marked) = render(hide).ok().filter(|marked| marks::remove(marked) == expected) {
+                return Ok(marked);
+            }
+        }
+        // The template would act on markup that a user typed, so it does not get to see any.
+        render(Hide::Tokens)
+    }
+}
+
+fn check(messages: &[Message]) -> Result<()> {
+    if messages.is_empty() {
+        return Err(Error::Invalid("the conversation has no messages\n  give at least one".into()));
+    }
+    check_length(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
+    match messages.iter().find(|message| !ROLES.contains(&message.role.as_str())) {
+        Some(Message { role, .. }) => {
+            Err(Error::Invalid(format!("the role \"{role:.40}\" is unknown\n  use one of: {}", ROLES.join(", "))))
+        }
+        None => Ok(()),
+    }
+}
+
+fn merge_system_messages(messages: &[Message], template: &Compiled) -> Vec<Message> {
+    let is_system = |message: &Message| matches!(message.role.as_str(), "system" | "developer");
+    let mut ordered: Vec<&Message> = messages.iter().collect();
+    if messages.iter().skip_while(|message| is_system(message)).any(is_system) && !keeps_late_system_message(template) {
+        ordered.sort_by_key(|message| !is_system(message));
+    }
+    let merge = |run: &[&Message]| {
+        let contents: Vec<&str> = run.iter().map(|message| message.content.as_str()).collect();
+        Message::new(if is_system(run[0]) { "system" } else { &run[0].role }, contents.join("\n\n"))
+    };
+    ordered.chunk_by(|a, b| is_system(a) && is_system(b)).map(merge).collect()
+}
+
+/// Many templates refuse a system message after the first turn, and some silently drop one.
+fn keeps_late_system_message(template: &Compiled) -> bool {
+    let (first, late) = ("(first instruction)", "(late instruction)");
+    let probe = [
+        Message::system(first),
+        Message::user("a"),
+        Message::assistant("b"),
+        Message::system(late),
+        Message::user("c"),
+    ];
+    template.render(&probe).is_ok_and(|text| text.contains(first) && text.contains(late))
+}
+
+/// How much of a message is marked.
+#[derive(Clone, Copy, PartialEq)]
+enum Hide {
+    Nothing,
+    /// Every character that could open a token, so that no way of cutting and joining the text makes one.
+    Openings,
+    /// Whole tokens, and the start of one at the end of a message.
+    Tokens,
+    /// The same, but for the tags around the assistant's past reasoning, which templates look for in order to drop it.
+    TokensButReasoning,
+}
+
+/// The spellings that only the template may turn into tokens.
+struct Markup<'a> {
+    /// Sorted.
+    tokens: Vec<&'a str>,
+    /// Their first characters.
+    openings: Vec<char>,
+    think: ThinkTags,
+}
+
+impl<'a> Markup<'a> {
+    fn new(tokens: impl Iterator<Item = &'a str>, think: ThinkTags) -> Self {
+        let mut tokens: Vec<&str> = tokens.chain([think.open, think.close]).collect();
+        tokens.sort_unstable();
+        let mut openings: Vec<char> = tokens.iter().filter_map(|token| token.chars().next()).collect();
+        openings.dedup();
+        Self { tokens, openings, think }
+    }
+
+    fn mark(&self, message: &Message, hide: Hide) -> Message {
+        let ThinkTags { open, close } = self.think;
+        let content = message.content.as_str();
+        let spare_reasoning = hide == Hide::TokensButReasoning && message.role == "assistant";
+        let reasoning_end = content.rfind(close).filter(|_| spare_reasoning);
+        let trimmed_length = content.trim_end().len();
+        let content = marks::insert(content, |tail| {
+            let at = content.len() - tail.len();
+            let spared =
+                || reasoning_end.is_some_and(|end| at <= end) && [open, close].iter().any(|tag| tail.starts_with(tag));
+            match hide {
+                Hide::Nothing => false,
+                _ if !tail.starts_with(self.openings.as_slice()) => false,
+                Hide::Openings => true,
+                _ => self.opens_token(&content[at..trimmed_length.max(at)]) && !spared(),
+            }
+        });
+        Message::new(&message.role, content)
+    }
+
+    /// Whether `text` starts with a token, or is itself the start of one.
+    fn opens_token(&self, text: &str) -> bool {
+        let mut candidates = self.tokens.as_slice();
+        for (index, byte) in text.bytes().enumerate() {
+            let start = candidates.partition_point(|token| token.as_bytes().get(index) < Some(&byte));
+            let end = candidates.partition_point(|token| token.as_bytes().get(index) <= Some(&byte));
+            candidates = &candidates[start..end];
+            match candidates.first() {
+                None => return false,
+                Some(token) if token.len() == index + 1 => return true,
+                Some(_) => {}
+            }
+        }
+        true
+    }
+}
