@@ -1,10 +1,13 @@
 //! A model as its header describes it: enough to plan and to tokenize, before any weight is read.
 
-use crate::error::Result;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crate::error::{Error, Result};
 use crate::file::{self, Checkpoint, Layout, Metadata, Source, Value};
 use crate::graph::Graph;
 use crate::models;
 use crate::step::Sampling;
+use crate::text::{Files, Tokenizer};
 use crate::weights::Weights;
 
 /// An opened model. Opening reads headers only; the weights are read, and downloaded if need be, when it is loaded.
@@ -12,6 +15,7 @@ pub struct Model {
     name: String,
     sampling: Sampling,
     checkpoint: Checkpoint,
+    tokenizer: Mutex<Option<Arc<Tokenizer>>>,
 }
 
 impl Model {
@@ -50,7 +54,7 @@ impl Model {
             (_, Some(file)) => sampling(&file.settings()?, "", "temperature", "repetition_penalty"),
             (_, None) => Sampling::default(),
         };
-        Ok(Self { name, sampling, checkpoint })
+        Ok(Self { name, sampling, checkpoint, tokenizer: Mutex::default() })
     }
 
     /// A name to show: the hub id, or the file's or the folder's name.
@@ -61,6 +65,40 @@ impl Model {
     /// The sampling that the model's makers recommend, with the defaults for whatever they leave open.
     pub fn recommended_sampling(&self) -> Sampling {
         self.sampling
+    }
+
+    /// The model's tokenizer and chat template, which are built on the first call.
+    ///
+    /// # Errors
+    /// If the model has no tokenizer, or one that is damaged or of an unsupported kind.
+    pub fn tokenizer(&self) -> Result<Arc<Tokenizer>> {
+        let mut slot = self.tokenizer.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(tokenizer) = &*slot {
+            return Ok(tokenizer.clone());
+        }
+        let tokenizer = match self.checkpoint.header.layout {
+            Layout::Gguf => Tokenizer::from_gguf(&self.checkpoint.header.metadata)?,
+            Layout::Transformers => Tokenizer::from_files(&self.text_files()?)?,
+        };
+        Ok(slot.insert(Arc::new(tokenizer)).clone())
+    }
+
+    fn text_files(&self) -> Result<Files> {
+        let read = |name| self.checkpoint.sidecar(name);
+        let missing = || {
+            Error::BadModel(format!(
+                "{} has no tokenizer.json\n  download it too, or have transformers make one with save_pretrained",
+                self.name
+            ))
+        };
+        Ok(Files {
+            tokenizer: read("tokenizer.json")?.ok_or_else(missing)?,
+            tokenizer_config: read("tokenizer_config.json")?,
+            chat_template: read("chat_template.jinja")?,
+            special_tokens_map: read("special_tokens_map.json")?,
+            config: read("config.json")?,
+            generation_config: read("generation_config.json")?,
+        })
     }
 
     /// Fetches the weights of a hub model into the cache, resuming an earlier attempt, and calls `progress` with the

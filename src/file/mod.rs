@@ -9,6 +9,8 @@ mod metadata;
 #[cfg(not(target_family = "wasm"))]
 mod safetensors;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 

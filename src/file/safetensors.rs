@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use safetensors::Dtype;
 
+use super::source::MAX_SETTINGS;
 use super::{Checkpoint, Entry, Folder, Header, Layout, Source, Tensor};
 use crate::error::{Bytes, Result};
 use crate::quant::Format;
@@ -19,8 +20,6 @@ const SIDECARS: [&str; 6] = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ];
-/// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
 
 /// Opens the model in a folder, or the one there that the file `named` belongs to.
 pub(super) async fn open(folder: &impl Folder, named: Option<&str>) -> Result<Checkpoint> {
@@ -70,9 +69,9 @@ async fn read(source: &Source, file: usize, header: &mut Header) -> Result<()> {
         return Err(source.impostor(&start, "safetensors"));
     };
     let length = u64::from_le_bytes(length);
-    if length > MAX_HEADER {
+    if length > MAX_SETTINGS {
         return Err(
-            source.damaged(format_args!("its header claims {length} bytes; the limit is {}", Bytes(MAX_HEADER)))
+            source.damaged(format_args!("its header claims {length} bytes; the limit is {}", Bytes(MAX_SETTINGS)))
         );
     }
     let data = 8 + length;

@@ -10,6 +10,8 @@ use crate::error::{Bytes, Error, Result};
 
 /// The largest JSON file or template that is read. The largest real tokenizers take about 35 MiB.
 pub(super) const MAX_TEXT: u64 = 128 << 20;
+/// The largest file of settings, or safetensors header: room for over 100,000 tensors.
+pub(super) const MAX_SETTINGS: u64 = 16 << 20;
 
 /// One file. Clones share its bytes.
 #[derive(Clone)]
@@ -111,13 +113,7 @@ impl Source {
 
     /// The whole file as text, without a byte order mark and with LF line ends.
     pub(crate) fn text(&self) -> Result<String> {
-        if self.len() > MAX_TEXT {
-            return Err(self.damaged(format_args!(
-                "it has {}, and the limit is {}",
-                Bytes(self.len()),
-                Bytes(MAX_TEXT)
-            )));
-        }
+        self.limit(MAX_TEXT)?;
         let bytes = self.read_now(0..self.len())?;
         if bytes.starts_with(LFS_POINTER) {
             return Err(self.impostor(&bytes, "text"));
@@ -133,7 +129,15 @@ impl Source {
 
     /// The whole file as a JSON object of settings.
     pub(crate) fn settings(&self) -> Result<Metadata> {
+        self.limit(MAX_SETTINGS)?;
         metadata::from_json(&self.text()?).map_err(|cause| self.damaged(cause))
+    }
+
+    fn limit(&self, limit: u64) -> Result<()> {
+        if self.len() > limit {
+            return Err(self.damaged(format_args!("it has {}, and the limit is {}", Bytes(self.len()), Bytes(limit))));
+        }
+        Ok(())
     }
 
     pub(super) fn expect_len(&self, expected: u64) -> Result<()> {
@@ -166,6 +170,8 @@ impl Source {
             [b'l', b'm', b'g', b'g', ..] | [b'f', b'm', b'g', b'g', ..] | [b't', b'j', b'g', b'g', ..] => {
                 ("in the old GGML format", CONVERT)
             }
+            [b'G', b'G', b'U', b'F', ..] => ("a GGUF file", "give it a name that ends in .gguf"),
+            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => ("a safetensors file", "give it a name that ends in .safetensors"),
             [b'P', b'K', 3, 4, ..] => ("a zip archive or a PyTorch checkpoint", CONVERT),
             _ if text.starts_with(b"<") => (
                 "a web page (HTML)",

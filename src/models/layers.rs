@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::names::{self, Name};
 use super::settings::invalid;
 use crate::error::{Error, Result};
-use crate::file::{Entry, Header, Tensor};
+use crate::file::{Entry, Header, Tensor, Value};
 use crate::graph::{Activation, Builder, Graph, Head, Heads, Matrix, Norm, Rope, ValueId, WeightId};
 use crate::quant::Format;
 
@@ -39,6 +39,14 @@ impl<'a> Layers<'a> {
     /// Starts the stream with each token's embedding. Its norms all use `epsilon`.
     pub(super) fn embed(&mut self, width: usize, epsilon: f32) -> Result<Stream> {
         let vocabulary = self.find(names::EMBEDDING, "weight")?.rows.clamp(1, MAX_VOCABULARY);
+        if let Some(Value::Texts(tokens)) = self.header.metadata.get("tokenizer.ggml.tokens")
+            && tokens.len() > vocabulary
+        {
+            return Err(invalid(format_args!(
+                "the model has {} tokens, and embeddings for {vocabulary}",
+                tokens.len()
+            )));
+        }
         let table = self.tensor(names::EMBEDDING, "weight", vocabulary, width)?;
         let table = self.graph.matrix(table);
         Ok(Stream { value: self.graph.embed(table), width, epsilon, table, vocabulary })

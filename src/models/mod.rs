@@ -5,6 +5,8 @@ mod llama;
 mod names;
 pub(crate) mod rope;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use layers::Layers;
 use settings::Settings;

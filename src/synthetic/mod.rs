@@ -12,6 +12,8 @@
 //! ```
 
 mod shape;
+#[cfg(test)]
+mod tests;
 mod vocabulary;
 
 use std::io::Write;

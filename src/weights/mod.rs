@@ -1,5 +1,7 @@
 //! Reads weights for an executor: in the format that they run in, and checked for damage on the way.
 
+#[cfg(test)]
+mod tests;
 mod zeros;
 
 use std::borrow::Cow;

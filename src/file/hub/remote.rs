@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ring::digest::{Context, SHA256};
 
@@ -13,7 +14,9 @@ use crate::error::{Error, Result};
 use crate::file::{Folder, Source, local};
 
 /// Attempts in a row that may bring no bytes.
-const ATTEMPTS: usize = 3;
+const ATTEMPTS: u32 = 3;
+/// The wait before another attempt, for each one that has failed.
+const PAUSE: Duration = Duration::from_millis(100);
 const PIECE: usize = 256 << 10;
 
 pub(in crate::file) struct Remote {
@@ -106,6 +109,7 @@ impl Remote {
     fn stream(&self, mut range: Range<u64>, mut sink: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
         let (client, mut buffer, mut failures) = (self.client()?, vec![0; PIECE], 0);
         while !range.is_empty() {
+            std::thread::sleep(PAUSE * failures);
             let failure = match client.fetch(&self.repo.listing.commit, &self.name, range.clone()) {
                 Err(error) => error,
                 Ok(mut body) => loop {
