@@ -1,5 +1,7 @@
 //! Model files: byte sources, GGUF, safetensors and the hub.
 
+#[cfg(not(target_family = "wasm"))]
+mod folder;
 pub(crate) mod gguf;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 mod hub;
@@ -15,11 +17,13 @@ mod tests;
 use std::collections::BTreeMap;
 
 #[cfg(not(target_family = "wasm"))]
+use folder::{Folder, shard_names};
+#[cfg(not(target_family = "wasm"))]
 pub(crate) use local::{model_name, open};
 pub(crate) use metadata::{Metadata, Value};
 pub(crate) use source::Source;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::quant::Format;
 
 /// A tensor as a file stores it, seen as a matrix: `cols` is its innermost dimension.
@@ -59,6 +63,7 @@ pub(crate) enum Entry {
 pub(crate) enum Layout {
     #[default]
     Gguf,
+    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "safetensors come in folders"))]
     Transformers,
 }
 
@@ -114,30 +119,4 @@ impl Checkpoint {
     pub(crate) fn sidecar(&self, name: &str) -> Result<Option<String>> {
         self.sidecars.get(name).map(Source::text).transpose()
     }
-}
-
-/// A place that holds a model's files: a directory, or a repository on the hub.
-pub(crate) trait Folder {
-    /// Opens a file by its path within the folder; `None` if there is no such file.
-    fn open(&self, name: &str) -> Result<Option<Source>>;
-
-    /// A file's name in messages.
-    fn describe(&self, name: &str) -> String;
-
-    /// Opens a file that the model cannot do without.
-    fn require(&self, name: &str) -> Result<Source> {
-        self.open(name)?.ok_or_else(|| {
-            let name = self.describe(name);
-            Error::BadModel(format!("{name} is missing\n  download all the model's files into one folder"))
-        })
-    }
-}
-
-/// The names of all shards, in order, if `name` has the form `stem-00002-of-00003` before its extension.
-fn shard_names(name: &str, extension: &str) -> Option<Vec<String>> {
-    let (rest, count) = name.strip_suffix(extension)?.rsplit_once("-of-")?;
-    let (stem, index) = rest.rsplit_once('-')?;
-    let number = |digits: &str| digits.parse::<u16>().ok().filter(|_| digits.len() == 5);
-    let shards = 1..=number(count)?;
-    shards.contains(&number(index)?).then(|| shards.map(|at| format!("{stem}-{at:05}-of-{count}{extension}")).collect())
 }

@@ -24,8 +24,8 @@ const SIDECARS: [&str; 6] = [
 /// Opens the model in a folder, or the one there that the file `named` belongs to.
 pub(super) async fn open(folder: &impl Folder, named: Option<&str>) -> Result<Checkpoint> {
     let metadata = folder.require(CONFIG)?.settings()?;
-    let mut checkpoint = Checkpoint::default();
-    checkpoint.header = Header { layout: Layout::Transformers, metadata, tensors: BTreeMap::new() };
+    let header = Header { layout: Layout::Transformers, metadata, tensors: BTreeMap::new() };
+    let mut checkpoint = Checkpoint { header, ..Checkpoint::default() };
     for (file, name) in shards(folder, named.filter(|name| name.ends_with(".safetensors")))?.iter().enumerate() {
         let source = folder.require(name)?;
         read(&source, file, &mut checkpoint.header).await?;

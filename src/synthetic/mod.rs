@@ -46,6 +46,8 @@ pub struct Synthetic {
     pub seed: u64,
 }
 
+type Filled = (Tensor, Fill);
+
 /// What a tensor holds.
 enum Fill {
     /// Random blocks with this deviation.
@@ -86,7 +88,7 @@ impl Synthetic {
     }
 
     /// The file's header and its tensors, once they are known to make a sound graph.
-    fn contents(&self) -> Result<(Vec<u8>, Vec<(Tensor, Fill)>)> {
+    fn contents(&self) -> Result<(Vec<u8>, Vec<Filled>)> {
         let Shape { layers, embed, ff, heads, kv_heads, head_size, vocabulary, rope_size, .. } = self.shape;
         let widths = [embed, ff, heads.saturating_mul(head_size), kv_heads.saturating_mul(head_size), vocabulary];
         if layers > 1 << 10 || widths.into_iter().chain(rope_size).any(|width| width > 1 << 20) {
@@ -133,7 +135,7 @@ impl Synthetic {
     }
 
     /// The tensors in the file's order, with offsets from the start of its data.
-    fn tensors(&self) -> Vec<(Tensor, Fill)> {
+    fn tensors(&self) -> Vec<Filled> {
         let Shape { layers, embed, ff, heads, kv_heads, head_size, vocabulary, tied, biases, .. } = self.shape;
         let tensor = |name: String, format, rows, cols| Tensor { name, format, rows, cols, file: 0, offset: 0 };
         let vector = |name, cols, fill| (tensor(name, Format::F32, 1, cols), fill);
@@ -177,7 +179,7 @@ impl Synthetic {
         all
     }
 
-    fn stream(&self, header: &[u8], tensors: &[(Tensor, Fill)], out: &mut impl Write) -> std::io::Result<()> {
+    fn stream(&self, header: &[u8], tensors: &[Filled], out: &mut impl Write) -> std::io::Result<()> {
         out.write_all(header)?;
         let (mut rng, mut piece) = (fastrand::Rng::with_seed(self.seed), Vec::new());
         for (tensor, fill) in tensors {

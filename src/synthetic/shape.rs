@@ -30,7 +30,7 @@ pub struct Shape {
     pub biases: bool,
     /// The base of RoPE's frequencies.
     pub rope_base: f32,
-    /// Elements of a head that rotate; `None` for all.
+    /// Elements of a head that rotate; `None` for all, which is the only choice that llama.cpp loads.
     pub rope_size: Option<usize>,
     /// How RoPE is stretched.
     pub rope_scaling: Scaling,

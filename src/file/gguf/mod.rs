@@ -1,11 +1,15 @@
 //! GGUF, versions 2 and 3: a header of keys and tensor descriptions, then the tensors' bytes.
 
 mod read;
+#[cfg(not(target_family = "wasm"))]
+mod shards;
 mod write;
 
+#[cfg(not(target_family = "wasm"))]
+pub(super) use shards::open_in;
 pub(crate) use write::{ALIGNMENT, write_header};
 
-use super::{Checkpoint, Folder, Header, Source, Value, shard_names};
+use super::{Checkpoint, Header, Source, Value};
 use crate::error::{Error, Result};
 
 const MAGIC: &[u8] = b"GGUF";
@@ -38,35 +42,6 @@ pub(crate) async fn open(source: Source) -> Result<Checkpoint> {
         ))),
         _ => Ok(Checkpoint { header, sources: vec![source], ..Checkpoint::default() }),
     }
-}
-
-/// Opens the model that the file `name` holds, or is a shard of.
-pub(super) async fn open_in(folder: &impl Folder, name: &str) -> Result<Checkpoint> {
-    let source = folder.require(name)?;
-    let Some(names) = shard_names(name, ".gguf") else { return open(source).await };
-    // Merging shards can leave a whole model under a shard's name.
-    let mut first = read::header(&source, 0).await?;
-    if split(&first, "count").is_none_or(|count| count < 2) {
-        return Ok(Checkpoint { header: first, sources: vec![source], ..Checkpoint::default() });
-    }
-    let sources = names.iter().map(|name| folder.require(name)).collect::<Result<Vec<_>>>()?;
-    if name != names[0] {
-        first = read::header(&sources[0], 0).await?;
-    }
-    let place = |shard: &Header| (split(shard, "no"), split(shard, "count"), split(shard, "tensors.count"));
-    let total = place(&first).2;
-    let check = |shard: &Header, file: usize| {
-        (place(shard) == (Some(file), Some(names.len()), total)).then_some(()).ok_or_else(|| {
-            sources[file].damaged(format_args!("it is not shard {} of {} of this model", file + 1, names.len()))
-        })
-    };
-    check(&first, 0)?;
-    for (file, source) in sources.iter().enumerate().skip(1) {
-        let shard = read::header(source, file).await?;
-        check(&shard, file)?;
-        shard.tensors.into_iter().try_for_each(|(name, entry)| first.add(source, name, entry))?;
-    }
-    Ok(Checkpoint { header: first, sources, ..Checkpoint::default() })
 }
 
 fn split(header: &Header, key: &str) -> Option<usize> {
