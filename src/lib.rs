@@ -6,6 +6,7 @@ mod file;
 mod graph;
 mod model;
 mod models;
+mod plan;
 mod quant;
 mod simd;
 mod step;

@@ -30,6 +30,11 @@ pub(crate) struct Group<S: Simd> {
 }
 
 impl<S: Simd> Group<S> {
+    #[inline(always)]
+    pub(crate) fn zero(simd: S) -> Self {
+        Self::scaled([Words::splat(simd, 0); 8], [Floats::splat(simd, 0.0); 2])
+    }
+
     /// A group without offsets.
     #[inline(always)]
     pub(super) fn scaled(q: [Words<S>; 8], scales: [Floats<S>; 2]) -> Self {

@@ -4,11 +4,13 @@
 
 use super::Format;
 use super::block::{Block, Group};
-use crate::simd::{Floats, Simd, Words};
+use crate::simd::{Bytes, Floats, Simd, Words};
 
 /// A format of small integers and scales.
 pub(crate) trait IntegerDecoder {
     const FORMAT: Format;
+    /// The range of `q`.
+    const RANGE: Bytes;
 
     /// Weights `32 * g..32 * (g + 1)` of a block.
     fn group<S: Simd>(block: impl Block<S>, g: usize) -> Group<S>;
@@ -26,7 +28,7 @@ pub(crate) trait FloatDecoder {
 macro_rules! decoders {
     (
         floats { $(fn $float:ident($float_block:ident, $p:ident) $pair:block)* }
-        integers { $($(#[$doc:meta])* fn $integer:ident($block:ident, $g:tt) $group:block)* }
+        integers { $($(#[$doc:meta])* fn $integer:ident($block:ident, $g:tt) -> $range:ident $group:block)* }
     ) => {
         $(pub(crate) struct $float;
         impl FloatDecoder for $float {
@@ -38,6 +40,7 @@ macro_rules! decoders {
         $($(#[$doc])* pub(crate) struct $integer;
         impl IntegerDecoder for $integer {
             const FORMAT: Format = Format::$integer;
+            const RANGE: Bytes = Bytes::$range;
             #[inline(always)]
             fn group<S: Simd>($block: impl Block<S>, $g: usize) -> Group<S> $group
         })*
@@ -85,35 +88,35 @@ decoders! {
 
     integers {
         /// A scale; 16 bytes of nibbles.
-        fn Q4_0(block, _) {
+        fn Q4_0(block, _) -> Nibbles {
             Group::scaled(each!(k in 0..8 => nibbles(block, 2, k)), [block.half(); 2])
         }
 
         /// A scale and an offset; 16 bytes of nibbles.
-        fn Q4_1(block, _) {
+        fn Q4_1(block, _) -> Nibbles {
             let [scale, offset] = block.word(0).halves();
             Group { q: each!(k in 0..8 => nibbles(block, 4, k)), scales: [scale; 2], offsets: [offset; 2] }
         }
 
         /// A scale; 32 fifth bits; 16 bytes of nibbles.
-        fn Q5_0(block, _) {
+        fn Q5_0(block, _) -> Unsigned {
             Group::scaled(each!(k in 0..8 => nibbles(block, 6, k) | fifth_bits(block.word(2), k)), [block.half(); 2])
         }
 
         /// A scale and an offset; 32 fifth bits; 16 bytes of nibbles.
-        fn Q5_1(block, _) {
+        fn Q5_1(block, _) -> Unsigned {
             let [scale, offset] = block.word(0).halves();
             let q = each!(k in 0..8 => nibbles(block, 8, k) | fifth_bits(block.word(4), k));
             Group { q, scales: [scale; 2], offsets: [offset; 2] }
         }
 
         /// A scale; 32 signed bytes.
-        fn Q8_0(block, _) {
+        fn Q8_0(block, _) -> Signed {
             Group::scaled(each!(k in 0..8 => block.word(2 + 4 * k)), [block.half(); 2])
         }
 
         /// 16 bytes of 4-bit scales and minimums; 64 bytes of 2-bit weights; the scales' and minimums' units.
-        fn Q2_K(block, g) {
+        fn Q2_K(block, g) -> Nibbles {
             let [unit, minimum_unit] = block.word(80).halves();
             Group {
                 q: each!(k in 0..8 => plane(block.word(16 + 32 * (g / 4) + 4 * k), 2 * (g % 4), 2, 0)),
@@ -123,7 +126,7 @@ decoders! {
         }
 
         /// 32 bytes of third bits; 64 bytes of low bits; 12 bytes of 6-bit scales; their unit.
-        fn Q3_K(block, g) {
+        fn Q3_K(block, g) -> Nibbles {
             let q = each!(k in 0..8 => {
                 plane(block.word(32 + 32 * (g / 4) + 4 * k), 2 * (g % 4), 2, 0) | plane(block.word(4 * k), g, 1, 2)
             });
@@ -136,12 +139,12 @@ decoders! {
         }
 
         /// Two units; 12 bytes of 6-bit scales and minimums; 128 bytes of nibbles.
-        fn Q4_K(block, g) {
+        fn Q4_K(block, g) -> Nibbles {
             six_bit_scaled(block, g, each!(k in 0..8 => plane(block.word(16 + 32 * (g / 2) + 4 * k), 4 * (g % 2), 4, 0)))
         }
 
         /// As `Q4_K`, with 32 bytes of fifth bits before the nibbles.
-        fn Q5_K(block, g) {
+        fn Q5_K(block, g) -> Unsigned {
             let q = each!(k in 0..8 => {
                 plane(block.word(48 + 32 * (g / 2) + 4 * k), 4 * (g % 2), 4, 0) | plane(block.word(16 + 4 * k), g, 1, 4)
             });
@@ -149,7 +152,7 @@ decoders! {
         }
 
         /// 128 bytes of nibbles; 64 bytes of high bits; 16 signed scales; their unit.
-        fn Q6_K(block, g) {
+        fn Q6_K(block, g) -> Unsigned {
             let (side, j) = (g / 4, g % 4);
             let q = each!(k in 0..8 => {
                 let low = plane(block.word(64 * side + 32 * (j % 2) + 4 * k), 4 * (j / 2), 4, 0);

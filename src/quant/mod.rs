@@ -102,6 +102,9 @@ formats! {
 }
 
 impl Format {
+    /// A bound on [`Self::block_bytes`].
+    pub(crate) const MAX_BLOCK_BYTES: usize = 256;
+
     /// The format's name, such as `Q4_K`.
     pub const fn name(self) -> &'static str {
         self.spec().name

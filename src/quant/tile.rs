@@ -38,6 +38,19 @@ impl Tiling {
         }
     }
 
+    /// Copies one row's part of a tile's `blocks` back to the file's layout.
+    pub(crate) fn take(self, format: Format, blocks: &[u8], lane: usize, block: &mut [u8]) {
+        let Fields { wide, words, half } = format.spec().fields;
+        let lone = (half.unwrap_or(0), 2 * usize::from(half.is_some()), 2);
+        let mut rest = blocks;
+        for (start, len, unit) in [(wide.0, 16 * wide.1, self.unit), (words.0, 4 * words.1, 4), lone] {
+            for out in block[start..start + len].chunks_exact_mut(unit) {
+                out.copy_from_slice(&rest[lane * unit..][..unit]);
+                rest = &rest[self.rows * unit..];
+            }
+        }
+    }
+
     #[inline(always)]
     fn scatter<const N: usize>(self, field: &[u8], lane: usize, out: &mut [u8]) {
         let (units, rest) = field.as_chunks::<N>();

@@ -55,6 +55,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn splat(self, word: u32) -> Self::U;
     fn load(self, bytes: &[u8]) -> Self::U;
     fn store(self, a: Self::U, bytes: &mut [u8]);
+    /// Stores one byte a lane.
+    fn store_low_bytes(self, a: Self::U, bytes: &mut [u8]);
     fn and(self, a: Self::U, b: Self::U) -> Self::U;
     fn or(self, a: Self::U, b: Self::U) -> Self::U;
     fn shl(self, a: Self::U, bits: u32) -> Self::U;

@@ -48,6 +48,10 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn splat(word: u32) -> uint32x4_t = vdupq_n_u32(word);
         fn load(bytes: &[u8]) -> uint32x4_t = vreinterpretq_u32_u8(vld1q_u8(bytes[..16].as_ptr()));
         fn store(a: uint32x4_t, bytes: &mut [u8]) = vst1q_u8(bytes[..16].as_mut_ptr(), vreinterpretq_u8_u32(a));
+        fn store_low_bytes(a: uint32x4_t, bytes: &mut [u8]) = {
+            let lows = vmovn_u16(vcombine_u16(vmovn_u32(a), vdup_n_u16(0)));
+            bytes[..4].copy_from_slice(&vget_lane_u32::<0>(vreinterpret_u32_u8(lows)).to_le_bytes());
+        };
         fn and(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vandq_u32(a, b);
         fn or(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vorrq_u32(a, b);
         fn shl(a: uint32x4_t, bits: u32) -> uint32x4_t = vshlq_u32(a, vdupq_n_s32(bits as i32));

@@ -65,6 +65,11 @@ impl<const N: usize> Simd for Portable<N> {
     }
 
     #[inline(always)]
+    fn store_low_bytes(self, a: Self::U, bytes: &mut [u8]) {
+        bytes[..N].copy_from_slice(&a.map(|word| word as u8));
+    }
+
+    #[inline(always)]
     fn largest(self, a: Self::F) -> f32 {
         a.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }

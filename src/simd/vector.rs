@@ -69,6 +69,11 @@ impl<S: Simd> Words<S> {
         self.0.store(self.1, bytes);
     }
 
+    #[inline(always)]
+    pub(crate) fn store_low_bytes(self, bytes: &mut [u8]) {
+        self.0.store_low_bytes(self.1, bytes);
+    }
+
     /// See [`Simd::dot`].
     #[inline(always)]
     pub(crate) fn dot(self, range: Bytes, weights: Self, activations: Self) -> Self {

@@ -51,6 +51,8 @@ impl Simd for Avx512 {
         fn splat(word: u32) -> __m512i = _mm512_set1_epi32(word as i32);
         fn load(bytes: &[u8]) -> __m512i = _mm512_loadu_si512(bytes[..64].as_ptr().cast());
         fn store(a: __m512i, bytes: &mut [u8]) = _mm512_storeu_si512(bytes[..64].as_mut_ptr().cast(), a);
+        fn store_low_bytes(a: __m512i, bytes: &mut [u8]) =
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn shl(a: __m512i, bits: u32) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
@@ -106,6 +108,11 @@ impl Simd for Avx2 {
         fn splat(word: u32) -> __m256i = _mm256_set1_epi32(word as i32);
         fn load(bytes: &[u8]) -> __m256i = _mm256_loadu_si256(bytes[..32].as_ptr().cast());
         fn store(a: __m256i, bytes: &mut [u8]) = _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), a);
+        fn store_low_bytes(a: __m256i, bytes: &mut [u8]) = {
+            let lows = _mm256_shuffle_epi8(a, _mm256_set1_epi32(0x0c08_0400));
+            let eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256::<1>(lows));
+            _mm_storeu_si64(bytes[..8].as_mut_ptr(), eight);
+        };
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
         fn shl(a: __m256i, bits: u32) -> __m256i = _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32));

@@ -1,1 +1,257 @@
-//! The CPU executor.
+//! The CPU executor: it interprets the unsharded graph, and is the oracle for the GPU's kernels.
+
+// Kernels index small arrays of registers, several at a time.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod input;
+mod linear;
+mod load;
+#[cfg(not(target_family = "wasm"))]
+mod machine;
+mod memory;
+mod pool;
+mod product;
+mod rope;
+mod sample;
+#[cfg(not(target_family = "wasm"))]
+mod threads;
+
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use machine::{bandwidth, default_threads};
+
+use self::attention::Attention;
+use self::input::Input;
+use self::linear::Linear;
+use self::load::Loaded;
+use self::memory::{Memory, Slab};
+use self::pool::Pool;
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Head, Matrix, Norm, Op, ValueId};
+use crate::plan::host::{Buffers, Sizes};
+use crate::simd::{Level, with_simd};
+use crate::step::{CELLS, Role, Step, Token, WIDTH};
+use crate::weights::Weights;
+
+/// The name of the instruction set that the executor uses on this processor.
+pub(crate) fn simd_name() -> &'static str {
+    Level::best().name()
+}
+
+/// A model in host memory, with everything that its steps need. See [`Buffers`] for the shapes.
+pub(crate) struct Executor {
+    /// With the divisors of its ropes applied.
+    graph: Graph,
+    batch: usize,
+    core: Core,
+    caches: Slab,
+    /// Each value's register.
+    assigned: Vec<usize>,
+    registers: Vec<Memory>,
+    turns: Memory,
+    splits: Memory,
+    logits: Memory,
+    candidates: Memory,
+    cells: [u32; CELLS],
+}
+
+/// What every product needs.
+struct Core {
+    level: Level,
+    pool: Pool,
+    weights: Loaded,
+    input: Input,
+}
+
+impl Core {
+    /// Prepares `rows(0..tokens)` for products with `matrices`.
+    fn linear<'a, 'r>(
+        &'a mut self,
+        (graph, role): (&'a Graph, Role),
+        tokens: usize,
+        rows: impl Fn(usize) -> &'r [f32] + Sync,
+        norm: Option<Norm>,
+        matrices: &[Matrix],
+    ) -> (Linear<'a>, &'a mut Pool) {
+        let Self { level, pool, weights, input } = self;
+        let norm = norm.map(|norm| (weights.vector(graph, norm.weight), norm.epsilon));
+        let formats = matrices.iter().map(|matrix| graph.weight(matrix.weight).format);
+        input.prepare((*level, pool), tokens, rows, norm, formats);
+        (Linear { level: *level, role, graph, weights, input }, pool)
+    }
+}
+
+impl Executor {
+    /// Takes all of the footprint, then reads the weights. `progress` is told how many of the files' bytes are done.
+    pub(crate) async fn load(
+        graph: &Graph,
+        weights: &Weights,
+        sizes: Sizes,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Self> {
+        Self::load_for(Level::best(), graph, weights, sizes, progress).await
+    }
+
+    async fn load_for(
+        level: Level,
+        graph: &Graph,
+        weights: &Weights,
+        sizes: Sizes,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Self> {
+        let buffers = Buffers::new(graph, sizes);
+        let loaded = Loaded::new(level, &buffers.weights)?;
+        let mut caches = Slab::new(&buffers.caches)?;
+        let mut pool = Pool::new(sizes.threads, Memory::new(buffers.workspaces)?)?;
+        pool.touch(&mut caches.memory);
+        let mut take = |bytes| {
+            let mut memory = Memory::new(bytes)?;
+            pool.touch(&mut memory);
+            Ok(memory)
+        };
+        let input = Input { floats: take(buffers.floats)?, quantized: take(buffers.quantized)?, tokens: 0 };
+        let mut executor = Self {
+            graph: graph.clone(),
+            batch: sizes.batch,
+            caches,
+            assigned: graph.registers().0,
+            registers: buffers.registers.iter().copied().map(&mut take).collect::<Result<_>>()?,
+            turns: take(buffers.turns)?,
+            splits: take(buffers.splits)?,
+            logits: take(buffers.logits)?,
+            candidates: take(buffers.candidates)?,
+            cells: [0; CELLS],
+            core: Core { level, pool, weights: loaded, input },
+        };
+        executor.core.weights.fill(graph, weights, &mut executor.core.pool, progress).await?;
+        for op in &mut executor.graph.ops {
+            if let Op::RopeStore { rope, .. } = op {
+                rope.frequencies = weights.frequencies(graph, rope).await?;
+                rope.divisors = None;
+            }
+        }
+        Ok(executor)
+    }
+
+    /// Runs a step to its end, draws included.
+    pub(crate) fn run(&mut self, step: &Step) -> Result<()> {
+        assert!(step.tokens.len() <= if step.role == Role::Decode { self.batch.min(WIDTH) } else { self.batch });
+        if step.tokens.is_empty() {
+            return Ok(());
+        }
+        self.forward(step)?;
+        self.draw(step)
+    }
+
+    /// The token that was last drawn into `cell`.
+    pub(crate) fn drawn(&self, cell: u32) -> u32 {
+        self.cells[cell as usize]
+    }
+
+    /// Fills `out`, `[rows, vocabulary]`, for at most [`WIDTH`] of the last step's tokens.
+    pub(crate) fn logits(&mut self, rows: &[usize], out: &mut [f32]) -> Result<()> {
+        self.head(rows.len(), |index| rows[index])?;
+        out.copy_from_slice(&self.logits.view()[..rows.len() * self.graph.vocabulary()]);
+        Ok(())
+    }
+
+    /// A value of the last step, `[tokens, width]`, unless a later op has taken its register.
+    pub(crate) fn value(&self, id: ValueId, tokens: usize) -> &[f32] {
+        &self.registers[self.assigned[id.0]].view()[..tokens * self.graph.widths[id.0]]
+    }
+
+    /// The bytes of all buffers.
+    pub(crate) fn allocated(&self) -> u64 {
+        let Core { pool, weights, input, .. } = &self.core;
+        let large = [&weights.slab.memory, &self.caches.memory, &pool.workspaces, &input.floats, &input.quantized];
+        let small = [&self.turns, &self.splits, &self.logits, &self.candidates];
+        large.into_iter().chain(small).chain(&self.registers).map(Memory::bytes).sum()
+    }
+
+    fn forward(&mut self, step: &Step) -> Result<()> {
+        let Self { graph, core, caches, assigned, registers, turns, splits, cells, .. } = self;
+        let (tokens, level) = (step.tokens.len(), core.level);
+        let mut tabulated = None;
+        for op in &graph.ops {
+            let (input, output) = op.values();
+            let input = input.unwrap_or(output);
+            let rows = |token| {
+                let width = graph.widths[input.0];
+                &registers[assigned[input.0]].view()[token * width..][..width]
+            };
+            let (target, len) = (assigned[output.0], tokens * graph.widths[output.0]);
+            match op {
+                Op::Embed { table, .. } => {
+                    let table = core.weights.matrix(graph, *table);
+                    let id = |token: usize| resolve(cells, step.tokens[token]) as usize;
+                    if let Some(id) = (0..tokens).map(id).find(|&id| id >= table.rows) {
+                        return Err(Error::Invalid(format!(
+                            "token {id} is not among the model's {} tokens\n  use the model's own tokenizer",
+                            table.rows
+                        )));
+                    }
+                    let out = &mut registers[target].view_mut()[..len];
+                    core.pool.run_on(out, table.cols, |token, out, _| core.weights.row(table, id(token), out));
+                }
+                Op::Linear { norm, matrices, residual, .. } => {
+                    let (linear, pool) = core.linear((graph, step.role), tokens, rows, *norm, matrices);
+                    linear.plain(pool, matrices, *residual, &mut registers[target].view_mut()[..len]);
+                }
+                Op::GatedLinear { norm, gate, up, activation, .. } => {
+                    let (linear, pool) = core.linear((graph, step.role), tokens, rows, *norm, &[*gate, *up]);
+                    linear.gated(pool, [gate, up], *activation, &mut registers[target].view_mut()[..len]);
+                }
+                Op::RopeStore { rope, cache, .. } => {
+                    if tabulated.replace(rope) != Some(rope) {
+                        rope::tabulate(&mut core.pool, step, rope, turns.view_mut());
+                    }
+                    let (heads, cache) = (graph.caches[cache.0], caches.part_mut(cache.0));
+                    let qkv = &mut registers[target].view_mut()[..len];
+                    rope::rotate_and_store((level, &mut core.pool), step, (rope, turns.view()), heads, qkv, cache);
+                }
+                Op::Attention { cache, scale, .. } => {
+                    let [qkv, out] = registers.get_disjoint_mut([assigned[input.0], target]).expect("live values");
+                    let (heads, cache) = (graph.caches[cache.0], caches.part(cache.0));
+                    let attention = Attention { level, heads, scale: *scale, qkv: qkv.view(), cache };
+                    attention.run(&mut core.pool, step, splits.view_mut(), &mut out.view_mut()[..len]);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Computes the logits of tokens `row(0..count)`. They always take the decode kernels.
+    fn head(&mut self, count: usize, row: impl Fn(usize) -> usize + Sync) -> Result<()> {
+        assert!(count <= WIDTH);
+        if count == 0 {
+            return Ok(());
+        }
+        let Head { input, norm, matrix } = self.graph.head;
+        let (values, width) = (self.registers[self.assigned[input.0]].view(), self.graph.widths[input.0]);
+        let rows = |index| &values[row(index) * width..][..width];
+        let (linear, pool) = self.core.linear((&self.graph, Role::Decode), count, rows, norm, &[matrix]);
+        let logits = &mut self.logits.view_mut()[..count * self.graph.vocabulary()];
+        linear.plain(pool, &[matrix], false, logits);
+        with_simd!(self.core.level, _simd => sample::all_finite(logits)).then_some(()).ok_or(Error::NonFinite)
+    }
+
+    fn draw(&mut self, step: &Step) -> Result<()> {
+        self.head(step.draws.len(), |index| step.draws[index].row)?;
+        let (before, room) = (self.cells, self.candidates.view_mut());
+        for (draw, logits) in step.draws.iter().zip(self.logits.view_mut().chunks_exact_mut(room.len())) {
+            let logits = &mut logits[..room.len().min(draw.limit as usize)];
+            let recent = step.recent[draw.recent.clone()].iter().map(|&token| resolve(&before, token));
+            sample::penalise(logits, draw.sampling.repeat_penalty, recent);
+            self.cells[draw.cell as usize] =
+                with_simd!(self.core.level, simd => sample::draw(simd, logits, draw, room));
+        }
+        Ok(())
+    }
+}
+
+fn resolve(cells: &[u32; CELLS], token: Token) -> u32 {
+    match token {
+        Token::Known(id) => id,
+        Token::Drawn(cell) => cells[cell as usize],
+    }
+}

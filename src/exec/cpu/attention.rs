@@ -1,0 +1,319 @@
+//! Causal attention over paged keys and values, a page at a time, with an online softmax.
+//!
+//! A page keeps its keys transposed, so that a lane is a key for the scores, and an element for the values. Queries
+//! that share a KV head go through a page together, but each one's arithmetic depends only on its own position.
+
+use std::ops::Range;
+
+use super::memory::Divided;
+use super::pool::Pool;
+use super::product::{add_outer, prefetch};
+use super::rope::place;
+use crate::graph::Heads;
+use crate::plan::host::{SPLITS, TASK_QUERIES};
+use crate::simd::{Floats, Level, MAX_LANES, Simd, kernel, with_simd};
+use crate::step::{PAGE, Role, Step};
+
+/// The fewest pages in a split.
+const SPLIT_PAGES: usize = 2;
+
+/// One layer's attention.
+pub(super) struct Attention<'a> {
+    pub level: Level,
+    pub heads: Heads,
+    pub scale: f32,
+    pub qkv: &'a [f32],
+    /// The bytes of the layer's pool.
+    pub cache: &'a [u8],
+}
+
+impl Attention<'_> {
+    pub(super) fn run(&self, pool: &mut Pool, step: &Step, splits: &mut [f32], out: &mut [f32]) {
+        let width = self.heads.heads * self.heads.size;
+        match step.role {
+            Role::Prefill => step.runs.iter().for_each(|run| self.prefill(pool, step, run.tokens.clone(), out)),
+            Role::Decode => {
+                out.chunks_exact_mut(width)
+                    .enumerate()
+                    .for_each(|(token, out)| self.decode(pool, step, token, splits, out));
+            }
+        }
+    }
+
+    fn group(&self) -> usize {
+        self.heads.heads / self.heads.kv_heads
+    }
+
+    fn prefill(&self, pool: &mut Pool, step: &Step, tokens: Range<usize>, out: &mut [f32]) {
+        let Heads { heads, kv_heads, size } = self.heads;
+        let (position, pages) = place(step, tokens.start);
+        let (queries, out) = (tokens.len() * self.group(), Divided::new(out));
+        let blocks = queries.div_ceil(TASK_QUERIES);
+        pool.run(kv_heads * blocks, |task, workspace| {
+            // The longest tasks come first.
+            let first = (blocks - 1 - task % blocks) * TASK_QUERIES;
+            let queries = first..queries.min(first + TASK_QUERIES);
+            let pages = &pages[..=(position + (queries.end - 1) / self.group()) / PAGE];
+            let task = Task { layer: self, kv_head: task / blocks, token: tokens.start, position, queries };
+            task.attend(pages, 0, workspace);
+            with_simd!(self.level, simd => {
+                for (query, state) in task.queries.clone().zip(workspace.chunks_exact(self.heads.state_floats())) {
+                    let (token, head) = task.locate(query);
+                    // SAFETY: one task has this head of this token.
+                    let out = unsafe { out.part((token * heads + head) * size, size) };
+                    self.finish(simd, [state].into_iter(), out);
+                }
+            });
+        });
+    }
+
+    /// The keys are split by their number alone, so that one token can keep many threads busy.
+    fn decode(&self, pool: &mut Pool, step: &Step, token: usize, splits: &mut [f32], out: &mut [f32]) {
+        let (position, pages) = place(step, token);
+        let pages = &pages[..=position / PAGE];
+        let length = pages.len().div_ceil(SPLITS).max(SPLIT_PAGES);
+        let (count, group, state) = (pages.len().div_ceil(length), self.group(), self.heads.state_floats());
+        let splits = &mut splits[..self.heads.heads * count * state];
+        pool.run_on(splits, group * state, |task, states, _| {
+            let first = task % count * length;
+            let task = Task { layer: self, kv_head: task / count, token, position, queries: 0..group };
+            task.attend(&pages[first..pages.len().min(first + length)], first * PAGE, states);
+        });
+        with_simd!(self.level, simd => for (head, out) in out.chunks_exact_mut(self.heads.size).enumerate() {
+            let first = head / group * count * group + head % group;
+            self.finish(simd, (0..count).map(|split| &splits[(first + split * group) * state..][..state]), out);
+        });
+    }
+
+    /// Joins the states of one query.
+    #[inline(always)]
+    fn finish<'a, S: Simd>(&self, simd: S, states: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
+        let (weights, top) = (self.heads.padded_size(), self.heads.padded_size() + MAX_LANES);
+        let largest = states.clone().fold(f32::NEG_INFINITY, |largest, state| largest.max(state[top]));
+        let mut total = 0.0;
+        out.fill(0.0);
+        for state in states {
+            let factor = (state[top] - largest).exp();
+            total += factor * Floats::load(simd, &state[weights..]).sum();
+            for (out, value) in out.iter_mut().zip(state) {
+                *out += factor * value;
+            }
+        }
+        for out in out {
+            *out *= total.recip();
+        }
+    }
+}
+
+/// Some of the queries that read one KV head, numbered by token and then by head.
+struct Task<'a> {
+    layer: &'a Attention<'a>,
+    kv_head: usize,
+    /// The token of query 0, and its position.
+    token: usize,
+    position: usize,
+    queries: Range<usize>,
+}
+
+impl Task<'_> {
+    /// A query's token and head.
+    fn locate(&self, query: usize) -> (usize, usize) {
+        let group = self.layer.group();
+        (self.token + query / group, self.kv_head * group + query % group)
+    }
+
+    /// Leaves in `states` each query's softmax over `pages`, the first of which starts at position `start`.
+    fn attend(&self, pages: &[u32], start: usize, states: &mut [f32]) {
+        let Attention { level, heads, cache, .. } = *self.layer;
+        let (state, page_bytes) = (heads.state_floats(), 2 * heads.page_halves());
+        let states = &mut states[..self.queries.len() * state];
+        states.fill(0.0);
+        states.chunks_exact_mut(state).for_each(|state| state[heads.padded_size() + MAX_LANES] = f32::NEG_INFINITY);
+        let bytes = |page: &u32| &cache[(*page as usize * heads.kv_heads + self.kv_head) * page_bytes..][..page_bytes];
+        for (index, page) in pages.iter().enumerate() {
+            let (mut query, start) = (self.queries.start, start + index * PAGE);
+            while query < self.queries.end {
+                // Only the first queries through a page ask for the next.
+                let next = pages.get(index + 1).filter(|_| query == self.queries.start).unwrap_or(page);
+                let page = Page { bytes: bytes(page), next: bytes(next).as_ptr(), start };
+                let states = &mut states[(query - self.queries.start) * state..];
+                query += with_simd!(level, simd => match self.queries.end - query {
+                    1 => kernel!(simd, self.block::<_, 1>(simd, query, page, states)),
+                    2 => kernel!(simd, self.block::<_, 2>(simd, query, page, states)),
+                    3 => kernel!(simd, self.block::<_, 3>(simd, query, page, states)),
+                    4 | 5 | 7 | 8 => kernel!(simd, self.block::<_, 4>(simd, query, page, states)),
+                    _ => kernel!(simd, self.block::<_, 6>(simd, query, page, states)),
+                });
+            }
+        }
+    }
+
+    /// Takes `T` queries through one page, and returns `T`.
+    #[inline(always)]
+    fn block<S: Simd, const T: usize>(&self, simd: S, first: usize, page: Page, states: &mut [f32]) -> usize {
+        if const { S::ROOMY } {
+            self.block_of::<S, 4, T>(simd, first, page, states);
+        } else {
+            self.block_of::<S, 2, T>(simd, first, page, states);
+        }
+        T
+    }
+
+    #[inline(always)]
+    fn block_of<S: Simd, const R: usize, const T: usize>(&self, simd: S, first: usize, page: Page, states: &mut [f32]) {
+        let Attention { heads, scale, qkv, .. } = *self.layer;
+        let (size, state) = (heads.size, heads.state_floats());
+        // How many of the page's keys each query sees; later queries see no fewer.
+        let (mut queries, mut seen) = ([&qkv[..size]; T], [0; T]);
+        for t in 0..T {
+            let (token, head) = self.locate(first + t);
+            queries[t] = &qkv[(token * (heads.heads + 2 * heads.kv_heads) + head) * size..][..size];
+            seen[t] = (self.position + token - self.token + 1).saturating_sub(page.start).min(PAGE);
+        }
+
+        let mut scores = [[0.0; PAGE]; T];
+        for key in (0..seen[T - 1]).step_by(R * S::LANES) {
+            let mut sums = [[Floats::splat(simd, 0.0); R]; T];
+            add_outer(
+                simd,
+                0..size,
+                #[inline(always)]
+                |i| page.load(simd, i * PAGE + key),
+                queries,
+                &mut sums,
+            );
+            for t in 0..T {
+                for r in 0..R {
+                    (sums[t][r] * scale).store(&mut scores[t][key + r * S::LANES..]);
+                }
+            }
+        }
+        for t in 0..T {
+            if seen[t] > 0 {
+                weigh(simd, &mut scores[t], seen[t], &mut states[t * state..][..state]);
+            }
+        }
+
+        let values = Values { page, heads };
+        values.add::<S, R, T>(simd, 0..seen[0], &scores, states);
+        for t in 1..T {
+            if seen[t] > seen[0] {
+                let (scores, states) = (std::array::from_ref(&scores[t]), &mut states[t * state..]);
+                kernel!(simd, values.add::<S, R, 1>(simd, seen[0]..seen[t], scores, states));
+            }
+        }
+    }
+}
+
+/// One KV head's part of a page.
+#[derive(Clone, Copy)]
+struct Page<'a> {
+    bytes: &'a [u8],
+    /// The page to ask memory for, line by line, while this one is read.
+    next: *const u8,
+    /// The position of its first cell.
+    start: usize,
+}
+
+impl Page<'_> {
+    /// `R` vectors from the half at `at`.
+    #[inline(always)]
+    fn load<S: Simd, const R: usize>(self, simd: S, at: usize) -> [Floats<S>; R] {
+        let (bytes, mut vectors) = (&self.bytes[2 * at..][..2 * R * S::LANES], [Floats::splat(simd, 0.0); R]);
+        prefetch(simd, self.next.wrapping_add(2 * at), bytes.len());
+        for (vector, bytes) in vectors.iter_mut().zip(bytes.chunks_exact(2 * S::LANES)) {
+            *vector = Floats::load_halves(simd, bytes);
+        }
+        vectors
+    }
+}
+
+/// Turns a query's first `seen` scores into weights, and rescales its state if one of them is the largest so far.
+/// The other scores, which came from masked or unused cells, are overwritten before anything looks at them.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, scores: &mut [f32; PAGE], seen: usize, state: &mut [f32]) {
+    if seen < PAGE {
+        scores[seen..].fill(f32::NEG_INFINITY);
+    }
+    let (sums, top) = state.split_at_mut(state.len() - MAX_LANES);
+    let mut largest = Floats::splat(simd, top[0]);
+    for scores in scores.chunks_exact(S::LANES) {
+        largest = largest.max(Floats::load(simd, scores));
+    }
+    let largest = largest.largest();
+    let factor = Floats::splat(simd, top[0] - largest).exp();
+    top[0] = largest;
+    for sums in sums.chunks_exact_mut(S::LANES) {
+        (Floats::load(simd, sums) * factor).store(sums);
+    }
+    let totals = sums.last_chunk_mut::<MAX_LANES>().expect("a state ends in its weights");
+    let mut total = Floats::load(simd, totals);
+    for scores in scores.chunks_exact_mut(S::LANES) {
+        let weights = (Floats::load(simd, scores) - largest).exp();
+        weights.store(scores);
+        total = total + weights;
+    }
+    total.store(totals);
+}
+
+/// The values of a page.
+#[derive(Clone, Copy)]
+struct Values<'a> {
+    page: Page<'a>,
+    heads: Heads,
+}
+
+impl Values<'_> {
+    /// Adds the weighted values of `keys` to `T` states.
+    #[inline(always)]
+    fn add<S: Simd, const R: usize, const T: usize>(
+        self,
+        simd: S,
+        keys: Range<usize>,
+        weights: &[[f32; PAGE]; T],
+        states: &mut [f32],
+    ) {
+        let wide = self.heads.size / (R * S::LANES) * (R * S::LANES);
+        for element in (0..wide).step_by(R * S::LANES) {
+            self.add_elements::<S, R, T>(simd, element, keys.clone(), weights, states);
+        }
+        for element in (wide..self.heads.size).step_by(S::LANES) {
+            self.add_elements::<S, 1, T>(simd, element, keys.clone(), weights, states);
+        }
+    }
+
+    #[inline(always)]
+    fn add_elements<S: Simd, const R: usize, const T: usize>(
+        self,
+        simd: S,
+        element: usize,
+        keys: Range<usize>,
+        weights: &[[f32; PAGE]; T],
+        states: &mut [f32],
+    ) {
+        let (first, stride, state) =
+            (self.heads.size * PAGE + element, self.heads.padded_size(), self.heads.state_floats());
+        let mut sums = [[Floats::splat(simd, 0.0); R]; T];
+        for t in 0..T {
+            let state = &states[t * state + element..][..R * S::LANES];
+            for r in 0..R {
+                sums[t][r] = Floats::load(simd, &state[r * S::LANES..]);
+            }
+        }
+        let weights = weights.each_ref().map(|weights| &weights[..]);
+        add_outer(
+            simd,
+            keys,
+            #[inline(always)]
+            |key| self.page.load(simd, first + key * stride),
+            weights,
+            &mut sums,
+        );
+        for t in 0..T {
+            let state = &mut states[t * state + element..][..R * S::LANES];
+            for r in 0..R {
+                sums[t][r].store(&mut state[r * S::LANES..]);
+            }
+        }
+    }
+}

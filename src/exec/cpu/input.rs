@@ -1,0 +1,142 @@
+//! Prepares the input of a product: normed, cut into chunks, and in 8 bits for quantized weights.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::memory::{Divided, Memory};
+use super::pool::Pool;
+use crate::plan::host::{CHUNK, QUANTIZED_GROUP};
+use crate::quant::{Format, GROUP};
+use crate::simd::{Floats, Level, Simd, with_simd};
+
+/// Groups in a chunk.
+pub(super) const GROUPS: usize = CHUNK / GROUP;
+/// Tokens in one task.
+const TASK: usize = 8;
+
+/// 32 activations, as `scale * q`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Quantized {
+    /// Four signed bytes a word.
+    pub q: [u32; 8],
+    pub scale: f32,
+    /// Of all `q`.
+    pub sum: f32,
+    /// Of the first 16, and of the last.
+    pub half_sums: [f32; 2],
+}
+
+const _: () = assert!(size_of::<Quantized>() == QUANTIZED_GROUP);
+
+/// The prepared input, in both forms `[chunks, tokens]`: a kernel reads one chunk of every token in one sweep.
+pub(super) struct Input {
+    pub floats: Memory,
+    pub quantized: Memory,
+    pub tokens: usize,
+}
+
+impl Input {
+    /// Takes `rows(0..tokens)` in the forms that `formats` need, under an RMS norm's weight and epsilon.
+    pub(super) fn prepare<'a>(
+        &mut self,
+        (level, pool): (Level, &mut Pool),
+        tokens: usize,
+        rows: impl Fn(usize) -> &'a [f32] + Sync,
+        norm: Option<(&[f32], f32)>,
+        formats: impl Iterator<Item = Format> + Clone,
+    ) {
+        self.tokens = tokens;
+        let needs = |floats| formats.clone().any(|format| format.is_float() == floats);
+        let target = Target {
+            floats: needs(true).then(|| Divided::new(self.floats.view_mut())),
+            quantized: needs(false).then(|| Divided::new(self.quantized.view_mut())),
+            tokens,
+            norm,
+        };
+        pool.run(tokens.div_ceil(TASK), |task, _| {
+            (task * TASK..tokens.min((task + 1) * TASK)).for_each(|token| target.put(level, token, rows(token)));
+        });
+    }
+}
+
+struct Target<'a> {
+    floats: Option<Divided<'a, [f32; CHUNK]>>,
+    quantized: Option<Divided<'a, [Quantized; GROUPS]>>,
+    tokens: usize,
+    norm: Option<(&'a [f32], f32)>,
+}
+
+impl Target<'_> {
+    fn put(&self, level: Level, token: usize, row: &[f32]) {
+        with_simd!(level, simd => self.put_with(simd, token, row));
+    }
+
+    #[inline(always)]
+    fn put_with<S: Simd>(&self, simd: S, token: usize, row: &[f32]) {
+        let mut scale = 1.0;
+        if let Some((_, epsilon)) = self.norm {
+            scale /= (sum_of_squares(simd, row) / row.len() as f32 + epsilon).sqrt();
+            // A sum that overflowed must not pass for a row of zeros.
+            scale = if scale == 0.0 { f32::NAN } else { scale };
+        }
+        for (chunk, values) in row.chunks(CHUNK).enumerate() {
+            let mut normed = [0.0; CHUNK];
+            match self.norm {
+                None => normed[..values.len()].copy_from_slice(values),
+                Some((weights, _)) => {
+                    for ((out, value), weight) in normed.iter_mut().zip(values).zip(&weights[chunk * CHUNK..]) {
+                        *out = value * scale * weight;
+                    }
+                }
+            }
+            let at = chunk * self.tokens + token;
+            if let Some(floats) = &self.floats {
+                // SAFETY: one task has this token.
+                unsafe { floats.part(at, 1)[0] = normed };
+            }
+            if let Some(quantized) = &self.quantized {
+                // SAFETY: as above.
+                let groups = unsafe { &mut quantized.part(at, 1)[0] };
+                for (out, values) in groups.iter_mut().zip(normed[..values.len()].as_chunks().0) {
+                    *out = quantize(simd, values);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn sum_of_squares<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    let (mut sums, vectors) = (Floats::splat(simd, 0.0), row.chunks_exact(S::LANES));
+    let tail: f32 = vectors.remainder().iter().map(|value| value * value).sum();
+    for values in vectors {
+        let values = Floats::load(simd, values);
+        sums = values.mul_add(values, sums);
+    }
+    sums.sum() + tail
+}
+
+/// NaN and infinity turn the sums into NaN, which every product passes on.
+#[inline(always)]
+fn quantize<S: Simd>(simd: S, values: &[f32; GROUP]) -> Quantized {
+    // Adding this rounds to an integer, and leaves it in the low bits.
+    const ROUND: f32 = (3 << 22) as f32;
+    let zero = Floats::splat(simd, 0.0);
+    // The floor keeps the inverse finite.
+    let mut extreme = Floats::splat(simd, 1e-20);
+    for values in values.chunks_exact(S::LANES) {
+        extreme = extreme.max((Floats::load(simd, values).words() & 0x7fff_ffff).floats());
+    }
+    let scale = extreme.largest() / 127.0;
+    let (mut q, mut half_sums) = ([0; 8], [0.0; 2]);
+    for half in 0..2 {
+        let mut sums = zero;
+        for at in (16 * half..16 * (half + 1)).step_by(S::LANES) {
+            let rounded = Floats::load(simd, &values[at..]) * scale.recip() + ROUND;
+            rounded.words().store_low_bytes(&mut bytemuck::cast_slice_mut(&mut q)[at..]);
+            sums = sums + (rounded - ROUND);
+        }
+        half_sums[half] = sums.sum();
+    }
+    Quantized { q, scale, sum: half_sums[0] + half_sums[1], half_sums }
+}

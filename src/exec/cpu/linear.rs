@@ -1,0 +1,120 @@
+//! Linear ops: cuts products into tasks, and finishes their sums with a bias, a gate or a residual.
+
+use std::ops::Range;
+
+use super::input::Input;
+use super::load::{Loaded, Tiles};
+use super::memory::Divided;
+use super::pool::Pool;
+use super::product::{Strip, Sums};
+use crate::graph::{Activation, Graph, Matrix};
+use crate::plan::host::{STRIP, TASK_TOKENS, TOKEN_STEP};
+use crate::simd::{Floats, Level, Simd, with_simd};
+use crate::step::Role;
+
+/// Products with one prepared input.
+pub(super) struct Linear<'a> {
+    pub level: Level,
+    pub role: Role,
+    pub graph: &'a Graph,
+    pub weights: &'a Loaded,
+    pub input: &'a Input,
+}
+
+impl Linear<'_> {
+    /// Writes the products side by side to `out`, or adds them to it.
+    pub(super) fn plain(&self, pool: &mut Pool, matrices: &[Matrix], residual: bool, out: &mut [f32]) {
+        let rows = |matrix| self.tiles(matrix).rows;
+        let out = Output { width: matrices.iter().map(rows).sum(), residual, values: Divided::new(out) };
+        let strips = matrices.iter().map(|matrix| rows(matrix).div_ceil(STRIP)).sum();
+        self.each_task(pool, strips, |mut strip, tokens, sums| {
+            let mut first = 0;
+            for matrix in matrices {
+                let Some(later) = strip.checked_sub(rows(matrix).div_ceil(STRIP)) else {
+                    let done = self.strip(matrix, strip, tokens.clone(), sums);
+                    return out.put(self.level, first + done.start..first + done.end, tokens, sums);
+                };
+                (strip, first) = (later, first + rows(matrix));
+            }
+        });
+    }
+
+    pub(super) fn gated(&self, pool: &mut Pool, [gate, up]: [&Matrix; 2], activation: Activation, out: &mut [f32]) {
+        let out = Output { width: self.tiles(gate).rows, residual: false, values: Divided::new(out) };
+        self.each_task(pool, out.width.div_ceil(STRIP), |strip, tokens, sums| {
+            let (gates, ups) = sums.split_at_mut(TASK_TOKENS);
+            self.strip(gate, strip, tokens.clone(), gates);
+            let rows = self.strip(up, strip, tokens.clone(), ups);
+            let (flat_gates, flat_ups) = (gates[..tokens.len()].as_flattened(), ups.as_flattened_mut());
+            with_simd!(self.level, simd => apply_gates(simd, activation, flat_gates, flat_ups));
+            out.put(self.level, rows, tokens, ups);
+        });
+    }
+
+    fn tiles(&self, matrix: &Matrix) -> Tiles<'_> {
+        self.weights.matrix(self.graph, matrix.weight)
+    }
+
+    /// Calls `work(strip, tokens, sums)` for every strip and every block of tokens.
+    fn each_task(&self, pool: &mut Pool, strips: usize, work: impl Fn(usize, Range<usize>, &mut [Sums]) + Sync) {
+        let tokens = self.input.tokens;
+        let size = tokens.div_ceil(tokens.div_ceil(TASK_TOKENS)).next_multiple_of(TOKEN_STEP);
+        pool.run(strips * tokens.div_ceil(size), |task, workspace| {
+            let first = task / strips * size;
+            work(task % strips, first..tokens.min(first + size), workspace.as_chunks_mut().0);
+        });
+    }
+
+    /// Computes one strip with its bias, and returns which of the matrix's rows it holds.
+    fn strip(&self, matrix: &Matrix, index: usize, tokens: Range<usize>, sums: &mut [Sums]) -> Range<usize> {
+        let strip = Strip { matrix: self.tiles(matrix), index, input: self.input, tokens };
+        with_simd!(self.level, simd => strip.multiply(simd, self.role, sums));
+        let rows = index * STRIP..strip.matrix.rows.min((index + 1) * STRIP);
+        if let Some(bias) = matrix.bias {
+            let bias = &self.weights.vector(self.graph, bias)[rows.clone()];
+            sums[..strip.tokens.len()].iter_mut().for_each(|sums| add(sums, bias));
+        }
+        rows
+    }
+}
+
+/// `[tokens, width]`.
+struct Output<'a> {
+    values: Divided<'a, f32>,
+    width: usize,
+    residual: bool,
+}
+
+impl Output<'_> {
+    fn put(&self, level: Level, columns: Range<usize>, tokens: Range<usize>, sums: &[Sums]) {
+        with_simd!(level, _simd => for (token, sums) in tokens.zip(sums) {
+            // SAFETY: one task has these columns of these tokens.
+            let out = unsafe { self.values.part(token * self.width + columns.start, columns.len()) };
+            match (<&mut Sums>::try_from(&mut *out), self.residual) {
+                (Ok(whole), false) => *whole = *sums,
+                (Ok(whole), true) => add(whole, sums),
+                (Err(_), false) => out.copy_from_slice(&sums[..columns.len()]),
+                (Err(_), true) => add(out, sums),
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn add(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
+/// `ups *= activation(gates)`. Both activations are `x * sigmoid(z)`, which stays finite where `tanh` would overflow.
+#[inline(always)]
+fn apply_gates<S: Simd>(simd: S, activation: Activation, gates: &[f32], ups: &mut [f32]) {
+    use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
+    for (gates, ups) in gates.chunks_exact(S::LANES).zip(ups.chunks_exact_mut(S::LANES)) {
+        let x = Floats::load(simd, gates);
+        let minus_z = match activation {
+            Activation::Silu => x * -1.0,
+            Activation::Gelu => x * (x * x * 0.044715 + 1.0) * (-SQRT_2 * FRAC_2_SQRT_PI),
+        };
+        (x / (minus_z.exp() + 1.0) * Floats::load(simd, ups)).store(ups);
+    }
+}

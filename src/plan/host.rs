@@ -1,0 +1,143 @@
+//! The CPU executor's memory. One list of buffers is both the estimate and what the executor allocates.
+
+use crate::graph::{Graph, Heads, Op, Weight, WeightId};
+use crate::quant::GROUP;
+use crate::simd::MAX_LANES;
+use crate::step::{PAGE, WIDTH};
+
+/// Matrix rows in one task. Matrices are padded to whole strips.
+pub(crate) const STRIP: usize = 2 * MAX_LANES;
+/// Columns that a product takes at a time: a whole number of blocks in every format.
+pub(crate) const CHUNK: usize = 8 * GROUP;
+/// Bytes in a group of 8-bit activations, with their scale and sums.
+pub(crate) const QUANTIZED_GROUP: usize = GROUP + 16;
+/// A multiple of the tokens that any product kernel takes at once, and so a bound on how far it overruns the last.
+pub(crate) const TOKEN_STEP: usize = 12;
+/// The most tokens in one task of a product.
+pub(crate) const TASK_TOKENS: usize = 22 * TOKEN_STEP;
+/// Queries in one task of prefill attention.
+pub(crate) const TASK_QUERIES: usize = 48;
+/// The most parts into which decode attention cuts a sequence's keys.
+pub(crate) const SPLITS: usize = 8;
+
+/// What an executor is sized for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sizes {
+    /// The most tokens in a step.
+    pub batch: usize,
+    /// KV pages in each layer's pool.
+    pub pages: usize,
+    pub threads: usize,
+}
+
+/// Bytes of host memory, by use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Footprint {
+    pub weights: u64,
+    pub cache: u64,
+    pub scratch: u64,
+}
+
+/// The bytes of every buffer.
+pub(crate) struct Buffers {
+    /// One for each of the graph's weights.
+    pub weights: Vec<u64>,
+    /// f16, for each layer: `[pages, kv_heads]` of keys `[size, PAGE]` and values `[PAGE, padded_size]`.
+    pub caches: Vec<u64>,
+    /// f32 `[batch, width]`, one for each of [`Graph::registers`].
+    pub registers: Vec<u64>,
+    /// The input of a product with float weights, `[chunks, tokens, CHUNK]`.
+    pub floats: u64,
+    /// The same in 8 bits, for the other formats.
+    pub quantized: u64,
+    /// f32 `[batch, 2, pairs]`: the cosines and sines of the step's positions.
+    pub turns: u64,
+    /// f32 `[kv_heads, SPLITS, group, state]`: one decoded token's attention, before the splits are joined.
+    pub splits: u64,
+    /// f32 `[WIDTH, vocabulary]`.
+    pub logits: u64,
+    /// f32 `[vocabulary]`: the logits that pass the filters.
+    pub candidates: u64,
+    /// f32 `[threads, ..]`: the sums of one task.
+    pub workspaces: u64,
+}
+
+impl Heads {
+    /// A head's size in whole vectors.
+    pub(crate) fn padded_size(self) -> usize {
+        self.size.next_multiple_of(MAX_LANES)
+    }
+
+    /// Halves in one KV head's part of a page.
+    pub(crate) fn page_halves(self) -> usize {
+        PAGE * (self.size + self.padded_size())
+    }
+
+    /// Floats in one query's running softmax: its weighted values, a vector of weights, and its largest score.
+    pub(crate) fn state_floats(self) -> usize {
+        self.padded_size() + 2 * MAX_LANES
+    }
+}
+
+/// The weights that multiply or are looked up by row, which are tiled. The others are vectors.
+pub(crate) fn matrices(graph: &Graph) -> Vec<bool> {
+    let mut tiled = vec![false; graph.weights.len()];
+    let mut mark = |id: WeightId| tiled[id.0] = true;
+    mark(graph.head.matrix.weight);
+    for op in &graph.ops {
+        match op {
+            Op::Embed { table, .. } => mark(*table),
+            Op::Linear { matrices, .. } => matrices.iter().for_each(|matrix| mark(matrix.weight)),
+            Op::GatedLinear { gate, up, .. } => [gate, up].iter().for_each(|matrix| mark(matrix.weight)),
+            Op::RopeStore { .. } | Op::Attention { .. } => {}
+        }
+    }
+    tiled
+}
+
+/// A product that saturates, so that absurd sizes are refused instead of wrapping.
+fn bytes(factors: &[usize]) -> u64 {
+    factors.iter().fold(1, |product, &factor| product.saturating_mul(factor as u64))
+}
+
+/// A sum that saturates.
+pub(crate) fn total<'a>(sizes: impl IntoIterator<Item = &'a u64>) -> u64 {
+    sizes.into_iter().fold(0, |sum, &size| sum.saturating_add(size))
+}
+
+impl Buffers {
+    pub(crate) fn new(graph: &Graph, Sizes { batch, pages, threads }: Sizes) -> Self {
+        let weights = || graph.weights.iter().zip(matrices(graph));
+        let weight = |(Weight { tensor, format }, tiled): (&Weight, bool)| {
+            let rows = if tiled { tensor.rows.next_multiple_of(STRIP) } else { 1 };
+            bytes(&[rows, tensor.cols.div_ceil(format.spec().block), format.block_bytes()])
+        };
+        let input = |floats: bool, group_bytes: usize| {
+            let users = weights().filter(|&(weight, tiled)| tiled && weight.format.is_float() == floats);
+            let chunks = users.map(|(weight, _)| weight.tensor.cols.div_ceil(CHUNK)).max().unwrap_or(0);
+            bytes(&[chunks, batch.max(WIDTH).saturating_add(TOKEN_STEP), CHUNK / GROUP, group_bytes])
+        };
+        let most = |floats: fn(Heads) -> usize| graph.caches.iter().copied().map(floats).max().unwrap_or(0);
+        let workspace = (2 * TASK_TOKENS * STRIP).max(TASK_QUERIES * most(Heads::state_floats));
+        Self {
+            weights: weights().map(weight).collect(),
+            caches: graph.caches.iter().map(|heads| bytes(&[pages, heads.kv_heads, heads.page_halves(), 2])).collect(),
+            registers: graph.registers().1.iter().map(|&width| bytes(&[batch, width, 4])).collect(),
+            floats: input(true, 4 * GROUP),
+            quantized: input(false, QUANTIZED_GROUP),
+            turns: bytes(&[batch, most(|heads| heads.size), 4]),
+            splits: bytes(&[SPLITS, most(|heads| heads.heads * heads.state_floats()), 4]),
+            logits: bytes(&[WIDTH, graph.vocabulary(), 4]),
+            candidates: bytes(&[graph.vocabulary(), 4]),
+            workspaces: bytes(&[threads.max(1), workspace, 4]),
+        }
+    }
+}
+
+/// The memory that the CPU executor takes while loading, and never exceeds.
+pub(crate) fn footprint(graph: &Graph, sizes: Sizes) -> Footprint {
+    let Buffers { weights, caches, registers, floats, quantized, turns, splits, logits, candidates, workspaces } =
+        Buffers::new(graph, sizes);
+    let scratch = total(registers.iter().chain(&[floats, quantized, turns, splits, logits, candidates, workspaces]));
+    Footprint { weights: total(&weights), cache: total(&caches), scratch }
+}

@@ -1,0 +1,3 @@
+//! Memory plans: pure functions from a graph to the buffers that run it.
+
+pub(crate) mod host;
