@@ -14,6 +14,8 @@ mod pool;
 mod product;
 mod rope;
 mod sample;
+#[cfg(test)]
+mod tests;
 #[cfg(not(target_family = "wasm"))]
 mod threads;
 
