@@ -1,21 +1,33 @@
 //! LLM inference on any GPU, from one set of WGSL kernels, inside a memory plan.
 
+mod device;
+pub mod doctor;
+mod engine;
 mod error;
 mod exec;
 mod file;
 mod graph;
+mod kernel;
 mod model;
 mod models;
 mod plan;
+mod profile;
 mod quant;
+mod session;
 mod simd;
 mod step;
 pub mod synthetic;
 mod text;
 mod weights;
 
+pub use device::Device;
+pub use engine::{Engine, Event, Finish, Outcome, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
+pub use exec::gpu::{Allocations, KernelTime};
 pub use model::Model;
+pub use plan::{DeviceMemory, HostMemory, Options, Plan, Report};
+pub use profile::{Kind, Profile};
 pub use quant::Format;
-pub use step::Sampling;
+pub use session::RequestId;
+pub use step::{Role, Sampling};
 pub use text::{Encoding, Message, Prompt, Tokenizer};

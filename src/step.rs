@@ -15,11 +15,11 @@ pub(crate) const CELLS: usize = WIDTH * (IN_FLIGHT + 1);
 
 /// Picks a step's arithmetic, so that a token's result never depends on what shares its step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) enum Role {
+pub enum Role {
     /// Prompt tokens.
     #[default]
     Prefill,
-    /// Generated tokens, at most [`WIDTH`] of them.
+    /// Generated tokens.
     Decode,
 }
 
@@ -85,6 +85,13 @@ pub(crate) struct Draw {
     pub noise: u32,
     /// Its part of [`Step::recent`], at most [`RECENT`] long. A token that occurs twice is penalised once.
     pub recent: Range<usize>,
+}
+
+impl Draw {
+    /// The likeliest token after `row`, into cell 0.
+    pub(crate) fn greedy(row: usize, limit: u32) -> Self {
+        Self { row, cell: 0, sampling: Sampling::GREEDY, limit, noise: 0, recent: 0..0 }
+    }
 }
 
 /// A flat, ragged batch. It is cleared and refilled, so that steps allocate nothing.

@@ -1,3 +1,70 @@
 //! Executors: what runs a step.
 
 pub(crate) mod cpu;
+pub(crate) mod gpu;
+
+use crate::error::Result;
+use crate::plan::Plan;
+use crate::step::{CELLS, Step};
+use crate::weights::Weights;
+
+/// A loaded model on some device. Steps are submitted, and later collected in the same order.
+pub(crate) enum Executor {
+    Gpu(Box<gpu::Executor>),
+    Cpu(Box<cpu::Executor>),
+}
+
+impl Executor {
+    /// Loads on the adapter if the plan is for a GPU. `progress` hears of the bytes of weights done.
+    pub(crate) async fn load(
+        adapter: Option<&gpu::Adapter>,
+        plan: Plan,
+        weights: &Weights,
+        mut progress: impl FnMut(u64),
+    ) -> Result<Self> {
+        let Plan { graph, profile, sizes, layout, .. } = plan;
+        Ok(match adapter.zip(layout) {
+            Some((adapter, layout)) => Self::Gpu(
+                gpu::Executor::load(adapter, &profile, layout, (&graph, weights), &mut progress).await?.into(),
+            ),
+            None => Self::Cpu(cpu::Executor::load(&graph, weights, sizes.on_host(), &mut progress).await?.into()),
+        })
+    }
+
+    /// Steps that can be submitted before the oldest must be collected.
+    pub(crate) fn depth(&self) -> usize {
+        match self {
+            Self::Gpu(gpu) => gpu.depth(),
+            Self::Cpu(_) => 1,
+        }
+    }
+
+    pub(crate) fn submit(&mut self, step: &Step) -> Result<()> {
+        match self {
+            Self::Gpu(gpu) => gpu.submit(step),
+            Self::Cpu(cpu) => cpu.run(step),
+        }
+    }
+
+    /// Waits for the oldest step, and returns the cells as it left them.
+    pub(crate) async fn collect(&mut self) -> Result<[u32; CELLS]> {
+        match self {
+            Self::Gpu(gpu) => gpu.collect().await,
+            Self::Cpu(cpu) => Ok(std::array::from_fn(|cell| cpu.drawn(cell as u32))),
+        }
+    }
+
+    /// Submits and collects a step, when no other is in flight.
+    pub(crate) async fn run(&mut self, step: &Step) -> Result<[u32; CELLS]> {
+        self.submit(step)?;
+        self.collect().await
+    }
+
+    /// The logits of at most [`WIDTH`](crate::step::WIDTH) rows of the last step, which has been collected.
+    pub(crate) async fn logits(&mut self, rows: &[usize], out: &mut [f32]) -> Result<()> {
+        match self {
+            Self::Gpu(gpu) => gpu.logits(rows, out).await,
+            Self::Cpu(cpu) => cpu.logits(rows, out),
+        }
+    }
+}

@@ -144,6 +144,11 @@ impl Graph {
         self.weight(self.head.matrix.weight).tensor.rows
     }
 
+    /// Whether both graphs read the same tensors.
+    pub(crate) fn is_of(&self, other: &Self) -> bool {
+        self.weights.iter().map(|weight| &weight.tensor).eq(other.weights.iter().map(|weight| &weight.tensor))
+    }
+
     /// Runs every float matrix in `format`, where its rows are whole blocks.
     pub(crate) fn quantize(&mut self, format: Format) {
         for Weight { tensor, format: running } in &mut self.weights {

@@ -1,3 +1,293 @@
-//! Memory plans: pure functions from a graph to the buffers that run it.
+//! The planner: a pure function from a model's header and a device's profile to every byte and every dispatch.
 
+mod bandwidth;
+mod check;
 pub(crate) mod host;
+mod lower;
+mod memory;
+mod options;
+mod place;
+pub(crate) mod program;
+mod report;
+mod shard;
+
+pub(crate) use bandwidth::bandwidth_layout;
+pub use options::Options;
+pub use report::{DeviceMemory, HostMemory, Report};
+pub(crate) use shard::pieces;
+
+use self::memory::Memory;
+use self::program::{Layout, Purpose, total};
+use crate::error::{Alternative, Bytes, Error, Result};
+use crate::graph::Graph;
+use crate::kernel::Target;
+use crate::model::Model;
+use crate::profile::{Kind, Profile};
+use crate::quant::Format;
+use crate::step::{PAGE, WIDTH};
+
+/// Left to the driver, for pipelines, command buffers and its allocator's rounding.
+const RESERVE: u64 = 192 << 20;
+/// The most context that is chosen unasked.
+const DEFAULT_CONTEXT: usize = 8192;
+/// The least context that is chosen unasked, or offered as an alternative.
+const LEAST_CONTEXT: usize = 256;
+/// Lack of memory lowers the batch this far at most.
+const LEAST_BATCH: usize = 32;
+/// Pieces that weights and cache may be cut into.
+const MAX_PIECES: u64 = 1 << 18;
+
+/// The sizes that a plan is built for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub context: usize,
+    pub batch: usize,
+    pub parallel: usize,
+    /// The most tokens in a decode step, and the most draws in any.
+    pub width: usize,
+    /// Pages in each layer's KV pool.
+    pub pages: usize,
+    pub threads: usize,
+}
+
+impl Sizes {
+    fn new(options: &Options, context: usize, batch: usize) -> Self {
+        let (batch, parallel) = (batch.min(context), options.parallel);
+        // Every sequence but one can leave most of a page unused.
+        let pages = context.div_ceil(PAGE) + parallel - 1;
+        let threads = options.threads.unwrap_or_else(crate::exec::cpu::default_threads);
+        Self { context, batch, parallel, width: parallel.min(WIDTH).min(batch), pages, threads }
+    }
+
+    pub(crate) fn on_host(self) -> host::Sizes {
+        host::Sizes { batch: self.batch, pages: self.pages, threads: self.threads }
+    }
+}
+
+/// Where every byte of a model will go on one device. It prints as a table.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) graph: Graph,
+    /// The device, narrowed by the options.
+    pub(crate) profile: Profile,
+    pub(crate) sizes: Sizes,
+    /// `None` on the CPU, which interprets the graph.
+    pub(crate) layout: Option<Layout>,
+    report: Report,
+}
+
+impl Plan {
+    /// Plans a model on a device, from the header alone.
+    ///
+    /// # Errors
+    /// [`Error::DoesNotFit`], with options that would fit, when the plan is over the budget.
+    pub fn new(model: &Model, profile: &Profile, options: &Options) -> Result<Self> {
+        let plan = Self::draft(model, profile, options)?;
+        plan.report.require_fit()?;
+        Ok(plan)
+    }
+
+    /// Like [`Plan::new`], but also returns a plan that is over the budget, which can be shown and not loaded.
+    pub fn draft(model: &Model, profile: &Profile, options: &Options) -> Result<Self> {
+        let mut plan = Self::of_graph(model.graph()?, model.trained_context()?, profile, options)?;
+        plan.report.model = model.name().into();
+        Ok(plan)
+    }
+
+    /// The plan's figures.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// Tokens of context.
+    pub fn context(&self) -> usize {
+        self.sizes.context
+    }
+
+    /// The most tokens in one step.
+    pub fn batch(&self) -> usize {
+        self.sizes.batch
+    }
+
+    pub(crate) fn of_graph(mut graph: Graph, trained: usize, profile: &Profile, options: &Options) -> Result<Self> {
+        options.validate()?;
+        options.quantize.into_iter().for_each(|format| graph.quantize(format));
+        let profile = options.narrow(profile);
+        let planner = Planner { graph: &graph, profile: &profile, options };
+
+        let wanted = options.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
+        let mut attempt = planner.fit(wanted)?;
+        let shorter = if attempt.fits() { None } else { planner.longest_context(wanted)? };
+        if let (None, Some(context)) = (options.context, shorter) {
+            attempt = planner.fit(context)?;
+        }
+        let (sizes, mut report) = (attempt.sizes, attempt.report(&profile));
+        if !report.fits {
+            report.alternatives = planner.alternatives(wanted, shorter)?;
+        }
+        report.notes = notes(options, sizes, wanted, trained);
+        let layout = attempt.layout;
+        if let Some(layout) = &layout {
+            check::check(layout, &graph, &profile, sizes).map_err(|complaint| {
+                Error::Unsupported(format!(
+                    "the plan is unsound: {complaint}\n  please report this as a fault in snugfit"
+                ))
+            })?;
+        }
+        Ok(Self { graph, profile, sizes, layout, report })
+    }
+}
+
+impl std::fmt::Display for Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.report.fmt(f)
+    }
+}
+
+fn notes(options: &Options, sizes: Sizes, wanted: usize, trained: usize) -> Vec<String> {
+    let Sizes { context, batch, .. } = sizes;
+    let notes = [
+        (context < wanted, format!("the context is {context} tokens, the most that fits")),
+        (context > trained, format!("the model was trained on {trained} tokens of context; answers degrade beyond")),
+        (batch < options.batch.min(context), format!("the batch is lowered from {} to {batch} to fit", options.batch)),
+    ];
+    notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+}
+
+/// A plan for one choice of sizes.
+struct Attempt {
+    sizes: Sizes,
+    device: DeviceMemory,
+    host: HostMemory,
+    layout: Option<Layout>,
+}
+
+impl Attempt {
+    fn fits(&self) -> bool {
+        self.device.total <= self.device.budget.unwrap_or(u64::MAX)
+            && self.host.total <= self.host.budget.unwrap_or(u64::MAX)
+    }
+
+    fn report(&self, profile: &Profile) -> Report {
+        Report {
+            fits: self.fits(),
+            model: String::new(),
+            device_name: profile.name.clone(),
+            device_kind: profile.kind,
+            context: self.sizes.context,
+            batch: self.sizes.batch,
+            parallel: self.sizes.parallel,
+            kv: "f16",
+            device: self.device,
+            host: self.host,
+            notes: Vec::new(),
+            alternatives: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Planner<'a> {
+    graph: &'a Graph,
+    profile: &'a Profile,
+    options: &'a Options,
+}
+
+impl Planner<'_> {
+    fn attempt(self, context: usize, batch: usize) -> Result<Attempt> {
+        let (graph, profile, sizes) = (self.graph, self.profile, Sizes::new(self.options, context, batch));
+        if profile.kind == Kind::Cpu {
+            let host::Footprint { weights, cache, scratch } = host::footprint(graph, sizes.on_host());
+            let (total, budget) = (weights + cache + scratch, self.options.memory.or(profile.host_memory));
+            let host = HostMemory { weights, cache, state: 0, scratch, total, budget };
+            return Ok(Attempt { sizes, device: DeviceMemory::default(), host, layout: None });
+        }
+        let mut memory = Memory::new(profile);
+        self.require_few_pieces(sizes, memory.limit)?;
+        let placed = place::place(graph, &mut memory, Target::of(profile), sizes)?;
+        let layout = lower::lower(graph, memory, Target::of(profile), &placed);
+        let bytes = |purposes: &[Purpose]| total(&layout.buffers, purposes);
+        let shared = profile.host_memory.filter(|_| matches!(profile.kind, Kind::Unified | Kind::Integrated));
+        let mut device = DeviceMemory {
+            weights: bytes(&[Purpose::Weights]),
+            cache: bytes(&[Purpose::Cache]),
+            scratch: bytes(&[Purpose::Scratch]),
+            staging: bytes(&[Purpose::Upload, Purpose::Readback, Purpose::Exchange]),
+            reserve: RESERVE,
+            budget: self.options.memory.or(profile.memory.into_iter().chain(shared).min()),
+            largest_binding: layout.largest_binding(),
+            largest_buffer: layout.buffers.iter().map(|buffer| buffer.size).max().unwrap_or(0),
+            ..DeviceMemory::default()
+        };
+        device.total = device.weights + device.cache + device.scratch + device.staging + device.reserve;
+        // Weights are tiled in one buffer on their way to the ring.
+        let scratch = placed.staging.ring[0].size;
+        let host = HostMemory { scratch, total: scratch, budget: profile.host_memory, ..HostMemory::default() };
+        Ok(Attempt { sizes: placed.sizes, device, host, layout: Some(layout) })
+    }
+
+    /// Refuses at once what would take long, and much memory, merely to plan.
+    fn require_few_pieces(self, sizes: Sizes, limit: u64) -> Result<()> {
+        let weights =
+            self.graph.weights.iter().map(|each| each.format.bytes(each.tensor.rows as u64 * each.tensor.cols as u64));
+        let caches =
+            self.graph.caches.iter().map(|&heads| shard::page_bytes(heads) * (heads.kv_heads * sizes.pages) as u64);
+        let bytes: u64 = weights.chain(caches).sum();
+        if bytes / limit.max(1) > MAX_PIECES {
+            return Err(Error::Invalid(format!(
+                "{} of weights and cache would make over {MAX_PIECES} pieces under a binding limit of {}\n  \
+                 raise --max-binding, or lower the context with -c",
+                Bytes(bytes),
+                Bytes(limit)
+            )));
+        }
+        Ok(())
+    }
+
+    /// The largest batch that fits with this context; if none does, the one that was asked for.
+    fn fit(self, context: usize) -> Result<Attempt> {
+        let asked = self.attempt(context, self.options.batch)?;
+        let mut batch = asked.sizes.batch;
+        while !asked.fits() && batch > LEAST_BATCH {
+            batch = (batch / 2).max(LEAST_BATCH);
+            let smaller = self.attempt(context, batch)?;
+            if smaller.fits() {
+                return Ok(smaller);
+            }
+        }
+        Ok(asked)
+    }
+
+    /// The longest context of whole pages, below `refused`, that fits.
+    fn longest_context(self, refused: usize) -> Result<Option<usize>> {
+        let (mut fitting, mut over) = (LEAST_CONTEXT / PAGE - 1, refused.div_ceil(PAGE));
+        while fitting + 1 < over {
+            let pages = fitting.midpoint(over);
+            let fits = self.attempt(pages * PAGE, self.options.batch.min(LEAST_BATCH))?.fits();
+            *(if fits { &mut fitting } else { &mut over }) = pages;
+        }
+        Ok(Some(fitting * PAGE).filter(|&context| context >= LEAST_CONTEXT))
+    }
+
+    fn alternatives(self, context: usize, shorter: Option<usize>) -> Result<Vec<Alternative>> {
+        let offer = |options: String, effect: &str| Alternative { options, effect: effect.into() };
+        let mut found = Vec::from_iter(shorter.map(|context| offer(format!("-c {context}"), "a shorter context")));
+        for format in [Format::Q8_0, Format::Q4_0] {
+            let mut graph = self.graph.clone();
+            graph.quantize(format);
+            if (Planner { graph: &graph, ..self }).fit(context)?.fits() {
+                let options = format!("--quantize {}", format.name().to_lowercase());
+                found.push(offer(options, "smaller weights, and slightly worse answers"));
+                break;
+            }
+        }
+        let cpu = Profile { kind: Kind::Cpu, ..self.profile.clone() };
+        if self.profile.kind != Kind::Cpu && cpu.host_memory.is_some() {
+            let options = Options { memory: None, ..self.options.clone() };
+            if (Planner { profile: &cpu, options: &options, ..self }).fit(context)?.fits() {
+                found.push(offer("--device cpu".into(), "runs on the CPU, which is slower"));
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,194 @@
+//! Checks every kernel variant on a device against the CPU.
+//!
+//! A case is a graph of one op, which goes through the real planner and both executors. The CPU multiplies decoded
+//! weights in f32. The GPU starts with its scratch and cache full of NaN, so that a stray read spoils the answer and
+//! a stray write shows.
+
+mod subject;
+
+use self::subject::{Ending, Look, Subject};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::exec::{cpu, gpu};
+use crate::graph::{Activation, Heads, Pairs};
+use crate::plan::Plan;
+use crate::plan::program::Layout;
+use crate::profile::{Kind, Profile};
+use crate::quant::Format;
+use crate::step::Step;
+
+/// One op, in one shape, with the kernels that one sort of device gets.
+#[derive(Clone, Debug)]
+pub struct Case {
+    name: String,
+    profile: Profile,
+    subject: Subject,
+}
+
+/// How far the device was from the CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The worst relative error of a row; for sampling, the share of draws that differ.
+    pub error: f32,
+    /// The error that the variant's arithmetic explains.
+    pub tolerance: f32,
+}
+
+impl Verdict {
+    /// Whether the error is within the tolerance.
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+/// The cases for a device: the floor variants, and every other that it can run. None for the CPU.
+pub fn cases(device: &Device) -> Vec<Case> {
+    if device.adapter.is_none() {
+        return Vec::new();
+    }
+    let own = Profile { memory: None, host_memory: None, ..device.profile().clone() };
+    // A software adapter can run the variants that are meant for GPUs too.
+    let as_gpu = Profile { kind: Kind::Discrete, ..own.clone() };
+    let mut variants = vec![("floor", as_gpu.portable())];
+    if own.subgroups {
+        variants.push(("subgroups", Profile { integer_dot: own.integer_dot || own.kind == Kind::Software, ..as_gpu }));
+    }
+    if own.kind == Kind::Software {
+        variants.push(("software", own));
+    }
+    variants.into_iter().flat_map(|(variant, profile)| cases_for(variant, profile)).collect()
+}
+
+pub(crate) fn cases_for(variant: &str, profile: Profile) -> Vec<Case> {
+    let case = |subject: Subject| Case { name: format!("{variant}: {subject}"), profile: profile.clone(), subject };
+    subjects().into_iter().map(case).collect()
+}
+
+fn subjects() -> Vec<Subject> {
+    let product = |format, rows, cols, ending, size| Subject::Product { format, rows, cols, ending, size };
+    let mut all = Vec::new();
+    for &format in Format::ALL {
+        let cols = if format.spec().block == 256 { 768 } else { 576 };
+        all.extend([Subject::Embed { format, cols }, product(format, 204, cols, Ending::Normed, 1.0)]);
+    }
+    let gated = |activation, up| Ending::Gated { activation, up };
+    all.extend([
+        product(Format::F16, 12, 100, Ending::Normed, 1.0),
+        product(Format::Q4_0, 36, 2880, Ending::Residual, 70_000.0),
+        product(Format::Q4_K, 8200, 256, Ending::Residual, 1.0),
+        product(Format::Q6_K, 24, 9472, Ending::Normed, 70_000.0),
+        product(Format::Q4_K, 100, 512, gated(Activation::Silu, Format::Q4_K), 1.0),
+        product(Format::BF16, 100, 96, gated(Activation::Gelu, Format::BF16), 10_000.0),
+        product(Format::Q8_0, 100, 96, gated(Activation::Silu, Format::F16), 10_000.0),
+    ]);
+    all.extend([1, 7, 32_001, 49_954, 262_144].map(|rows| Subject::Head { rows }));
+    let shapes = [(9, 3, 64), (7, 1, 80), (4, 4, 96), (8, 2, 128), (4, 2, 256), (2, 1, 8)];
+    for (index, (heads, kv_heads, size)) in shapes.into_iter().enumerate() {
+        let (heads, pairs) = (Heads { heads, kv_heads, size }, [Pairs::Adjacent, Pairs::Halves][index % 2]);
+        all.push(Subject::Attention { heads, pairs, depth: 330, split: index % 3 == 2 });
+    }
+    let heads = Heads { heads: 1, kv_heads: 1, size: 64 };
+    all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 4400, split: false });
+    all.extend([Subject::FarRope, Subject::Sample { vocabulary: 300 }, Subject::Sample { vocabulary: 49_954 }]);
+    all
+}
+
+impl Case {
+    /// The variant and the op, such as `floor: linear Q4_K 204x768, normed`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The plan, cut down to the programs that the case runs.
+    pub(crate) fn plan(&self) -> Result<(Plan, Layout, subject::Setup)> {
+        let setup = self.subject.set_up();
+        let mut plan = Plan::of_graph(setup.graph.clone(), usize::MAX, &self.profile, &setup.options)?;
+        let layout = plan.layout.take().unwrap_or_default().only(|stage| setup.look.needs(stage));
+        Ok((plan, layout, setup))
+    }
+
+    /// Runs the case on the device that it was made for.
+    pub async fn run(&self, device: &Device) -> Result<Verdict> {
+        let adapter =
+            device.adapter.as_ref().ok_or_else(|| Error::Invalid("the CPU has no kernels to check".into()))?;
+        let (plan, layout, setup) = self.plan()?;
+        let rounds_inputs = layout.kernels.iter().any(|kernel| kernel.constant("INTEGER") == 1);
+        let mut gpu =
+            gpu::Executor::load(adapter, &plan.profile, layout, (&plan.graph, &setup.weights), &mut |_| {}).await?;
+        gpu.poison().await?;
+        let mut exact = setup.graph.clone();
+        exact.weights.iter_mut().for_each(|weight| weight.format = Format::F32);
+        let sizes = crate::plan::host::Sizes { threads: 1, ..plan.sizes.on_host() };
+        let cpu = cpu::Executor::load(&exact, &setup.weights, sizes, &mut |_| {}).await?;
+
+        let mut trial = Trial { gpu, cpu, plan, errors: Vec::new(), most_tokens: 0 };
+        for step in &setup.steps {
+            trial.step(step, setup.look).await?;
+        }
+        let worst = trial.errors.iter().copied().fold(0.0, f32::max);
+        Ok(match setup.look {
+            Look::Draws => {
+                Verdict { error: trial.errors.iter().sum::<f32>() / trial.errors.len() as f32, tolerance: 0.01 }
+            }
+            _ if rounds_inputs => Verdict { error: worst, tolerance: 3e-2 },
+            // Two devices may round a key or a value to different neighbours in f16.
+            _ if matches!(self.subject, Subject::Attention { .. }) => Verdict { error: worst, tolerance: 3e-3 },
+            _ => Verdict { error: worst, tolerance: 1e-4 },
+        })
+    }
+}
+
+struct Trial {
+    gpu: gpu::Executor,
+    cpu: cpu::Executor,
+    plan: Plan,
+    errors: Vec<f32>,
+    most_tokens: usize,
+}
+
+impl Trial {
+    async fn step(&mut self, step: &Step, look: Look) -> Result<()> {
+        self.cpu.run(step)?;
+        self.gpu.submit(step)?;
+        let cells = self.gpu.collect().await?;
+        let (graph, tokens) = (&self.plan.graph, step.tokens.len());
+        self.most_tokens = self.most_tokens.max(tokens);
+        match look {
+            Look::Value => {
+                let (id, width) = (graph.head.input, graph.widths[graph.head.input.0]);
+                let found = self.gpu.value(id).await?;
+                untouched(&found[self.most_tokens * width..])?;
+                self.errors.extend(found.chunks(width).zip(self.cpu.value(id, tokens).chunks(width)).map(distance));
+            }
+            Look::Logits => {
+                let rows: Vec<usize> = (0..tokens).rev().collect();
+                let [mut found, mut expected] = [(); 2].map(|()| vec![0.0; tokens * graph.vocabulary()]);
+                self.gpu.logits(&rows, &mut found).await?;
+                self.cpu.logits(&rows, &mut expected)?;
+                untouched(&self.gpu.beyond_logits(self.most_tokens).await?)?;
+                // A row can be one number near zero, so all rows are measured together.
+                self.errors.push(distance((&found, &expected)));
+            }
+            Look::Draws => {
+                let differs = |cell: u32| f32::from(cells[cell as usize] != self.cpu.drawn(cell));
+                self.errors.extend(step.draws.iter().map(|draw| differs(draw.cell)));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn untouched(guard: &[f32]) -> Result<()> {
+    if guard.iter().all(|word| word.to_bits() == u32::MAX) {
+        return Ok(());
+    }
+    Err(Error::Device("a kernel wrote outside its output".into()))
+}
+
+/// The relative error of a row; infinite if it holds NaN.
+fn distance((found, expected): (&[f32], &[f32])) -> f32 {
+    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>();
+    let error = squares(&mut found.iter().zip(expected).map(|(a, b)| a - b)) / squares(&mut expected.iter().copied());
+    if error.is_nan() { f32::INFINITY } else { error.sqrt() as f32 }
+}

@@ -1,0 +1,249 @@
+//! The engine: requests in, events out.
+
+mod direct;
+mod request;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use self::request::Input;
+pub use self::request::{Event, Finish, Outcome, Request};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::exec::Executor;
+use crate::model::Model;
+use crate::plan::{Plan, Report, Sizes};
+use crate::session::{RequestId, Scheduler, Sequence, Share};
+use crate::step::{CELLS, Sampling, Step};
+use crate::text::{Encoding, Mode, Piece, Reply, Tokenizer};
+
+/// How far loading has come, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress {
+    /// The weights are coming from the hub.
+    Download {
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// The weights are going to the device.
+    Load {
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+}
+
+/// A request under way.
+struct Active {
+    reply: Reply,
+    outcome: Outcome,
+    /// Tokens after which it ends, for the reason that `outcome` starts with.
+    most: usize,
+    /// Prompt tokens that have been reported as read.
+    read: usize,
+}
+
+/// A model, loaded on a device. It holds all the memory that it will ever need.
+pub struct Engine {
+    executor: Executor,
+    scheduler: Scheduler,
+    sizes: Sizes,
+    report: Report,
+    /// Rows of logits.
+    vocabulary: usize,
+    /// A model without a usable tokenizer can still be scored and timed.
+    tokenizer: Result<Arc<Tokenizer>, String>,
+    sampling: Sampling,
+    active: HashMap<RequestId, Active>,
+    next_id: u64,
+    step: Step,
+    /// For each step in flight, oldest first, whom it serves.
+    in_flight: VecDeque<Vec<Share>>,
+    spare: Vec<Vec<Share>>,
+    events: VecDeque<Event>,
+}
+
+impl Engine {
+    /// Takes the plan's memory, and fills it with the model's weights, which are downloaded first if need be.
+    pub async fn load(model: &Model, device: Device, plan: Plan, mut progress: impl FnMut(Progress)) -> Result<Self> {
+        plan.report().require_fit()?;
+        if plan.layout.is_some() != device.adapter.is_some() || !plan.graph.is_of(&model.graph()?) {
+            return Err(Error::Invalid(
+                "the plan is for another model or kind of device\n  make it from this model and `device.profile()`"
+                    .into(),
+            ));
+        }
+        let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
+        let (sizes, report, vocabulary) = (plan.sizes, plan.report().clone(), plan.graph.vocabulary());
+        let total = report.device.weights + report.host.weights;
+        let on_load = |done: u64| progress(Progress::Load { done: done.min(total), total });
+        let executor = Executor::load(device.adapter.as_ref(), plan, &weights, on_load).await?;
+        progress(Progress::Load { done: total, total });
+
+        let tokenizer = model.tokenizer().map_err(|error| error.to_string());
+        let limit = tokenizer.as_ref().map_or(vocabulary, |tokenizer| tokenizer.len().min(vocabulary));
+        Ok(Self {
+            executor,
+            scheduler: Scheduler::new(sizes, limit as u32),
+            sizes,
+            report,
+            vocabulary,
+            tokenizer,
+            sampling: model.recommended_sampling(),
+            active: HashMap::new(),
+            next_id: 0,
+            step: Step::default(),
+            in_flight: VecDeque::new(),
+            spare: Vec::new(),
+            events: VecDeque::new(),
+        })
+    }
+
+    /// The figures of the plan that was loaded.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// Queues a request. Its work happens in [`Engine::next`]. A refused request leaves the engine as it was.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        let tokenizer = self.tokenizer.clone().map_err(Error::Unsupported)?;
+        let sampling = request.sampling.unwrap_or(self.sampling);
+        sampling.check()?;
+        request.check_stops()?;
+        let (prompt, mode) = match request.input {
+            Input::Tokens(ids) => (ids, Mode::Raw),
+            Input::Text(text) => (tokenizer.encode(&text, Encoding { bos: true, special: false })?, Mode::Raw),
+            Input::Chat(messages) => {
+                let prompt = tokenizer.encode_chat(&messages)?;
+                (prompt.tokens, Mode::Chat { thinking: prompt.thinking })
+            }
+        };
+        self.check_ids(&prompt)?;
+        let context = self.sizes.context;
+        if prompt.len() >= context {
+            return Err(Error::PromptTooLong { prompt: prompt.len(), context });
+        }
+        let (most, finish) = match request.max_tokens {
+            Some(count) if count <= context - prompt.len() => (count, Finish::Length),
+            _ => (context - prompt.len(), Finish::Context),
+        };
+
+        let id = RequestId(self.next_id);
+        self.next_id += 1;
+        let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
+        self.scheduler.add(Sequence::new(id, &prompt, prompt.len() + most, sampling, seed));
+        let outcome = Outcome { finish, prompt_tokens: prompt.len(), cached_tokens: 0, tokens: Vec::new() };
+        self.active.insert(id, Active { reply: Reply::new(tokenizer, &request.stops, mode), outcome, most, read: 0 });
+        if most == 0 {
+            self.finish(id, None);
+        }
+        Ok(id)
+    }
+
+    fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            _ if ids.is_empty() => Err(Error::Invalid("the prompt is empty\n  give some text to continue".into())),
+            None => Ok(()),
+            Some(id) => Err(Error::Invalid(format!(
+                "the model has no token {id}\n  its ids run from 0 to {}",
+                self.vocabulary - 1
+            ))),
+        }
+    }
+
+    /// Ends a request now; its last event is [`Event::Done`]. What it computed stays cached.
+    pub fn cancel(&mut self, request: RequestId) {
+        self.finish(request, Some(Finish::Cancelled));
+    }
+
+    /// Works until the next event of any request; `None` when no request is left.
+    ///
+    /// On native targets the wait for the device blocks the thread. An error ends every request under way.
+    pub async fn next(&mut self) -> Result<Option<Event>> {
+        while self.events.is_empty() && !self.active.is_empty() {
+            if let Err(error) = self.advance().await {
+                self.active.clear();
+                self.events.retain(|event| matches!(event, Event::Done { .. }));
+                // The first error is the one worth reporting.
+                _ = self.settle().await;
+                return Err(error);
+            }
+        }
+        Ok(self.events.pop_front())
+    }
+
+    /// Keeps the device busy, and takes in the oldest step's results.
+    async fn advance(&mut self) -> Result<()> {
+        while self.in_flight.len() < self.executor.depth() {
+            let mut shares = self.spare.pop().unwrap_or_default();
+            let on_reuse = |id, count| {
+                if let Some(active) = self.active.get_mut(&id).filter(|active| active.read == 0) {
+                    active.outcome.cached_tokens = count;
+                }
+            };
+            if !self.scheduler.next(&mut self.step, &mut shares, on_reuse) {
+                self.spare.push(shares);
+                break;
+            }
+            self.executor.submit(&self.step)?;
+            self.in_flight.push_back(shares);
+        }
+        let cells = self.executor.collect().await;
+        let shares = self.in_flight.pop_front().unwrap_or_default();
+        let cells = cells?;
+        shares.iter().for_each(|&share| self.accept(share, &cells));
+        self.spare.push(shares);
+        Ok(())
+    }
+
+    /// Waits out the steps in flight, and forgets what the cache holds.
+    async fn settle(&mut self) -> Result<()> {
+        self.scheduler.reset();
+        let mut result = Ok(());
+        while !self.in_flight.is_empty() {
+            result = result.and(self.executor.collect().await.map(drop));
+            self.in_flight.pop_front();
+        }
+        result
+    }
+
+    fn accept(&mut self, share: Share, cells: &[u32; CELLS]) {
+        let request = share.id;
+        let (Some(active), Ok(tokenizer)) = (self.active.get_mut(&request), &self.tokenizer) else { return };
+        let total = active.outcome.prompt_tokens;
+        if active.read < share.fed.min(total) {
+            active.read = share.fed.min(total);
+            self.events.push_back(Event::Prompt { request, done: active.read, total });
+        }
+        let Some(token) = share.cell.map(|cell| cells[cell as usize]) else { return };
+        self.scheduler.accept(share, token);
+        active.outcome.tokens.push(token);
+        if tokenizer.is_stop(token)
+            || active.reply.push(token, &mut |piece| self.events.push_back(event(request, piece)))
+        {
+            self.finish(request, Some(Finish::Stop));
+        } else if active.outcome.tokens.len() == active.most {
+            self.finish(request, None);
+        }
+    }
+
+    /// Ends a request, early for `reason` or else at its limit.
+    fn finish(&mut self, request: RequestId, reason: Option<Finish>) {
+        let Some(Active { mut reply, mut outcome, .. }) = self.active.remove(&request) else { return };
+        self.scheduler.remove(request);
+        reply.finish(&mut |piece| self.events.push_back(event(request, piece)));
+        outcome.finish = reason.unwrap_or(outcome.finish);
+        self.events.push_back(Event::Done { request, outcome });
+    }
+}
+
+fn event(request: RequestId, piece: Piece) -> Event {
+    match piece {
+        Piece::Text(text) => Event::Text { request, text },
+        Piece::Reasoning(text) => Event::Reasoning { request, text },
+    }
+}

@@ -1,0 +1,60 @@
+//! Finds wgpu's adapters and describes them to the planner.
+
+use crate::profile::{Kind, Profile};
+
+/// One GPU, through one API.
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter(pub(super) wgpu::Adapter);
+
+/// What only the native APIs tell.
+#[derive(Default)]
+pub(super) struct Facts {
+    pub free_memory: Option<u64>,
+    pub integer_dot: bool,
+}
+
+impl Adapter {
+    pub(crate) async fn all() -> Vec<Self> {
+        if wgpu::Instance::enabled_backend_features().is_empty() {
+            return Vec::new();
+        }
+        let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+        descriptor.flags = wgpu::InstanceFlags::empty();
+        let descriptor = descriptor.with_env();
+        let backends = descriptor.backends;
+        wgpu::Instance::new(descriptor).enumerate_adapters(backends).await.into_iter().map(Self).collect()
+    }
+
+    pub(crate) fn profile(&self, host_memory: Option<u64>) -> Profile {
+        let (info, limits, facts) = (self.0.get_info(), self.0.limits(), super::native::facts(&self.0));
+        let kind = match info.device_type {
+            wgpu::DeviceType::DiscreteGpu => Kind::Discrete,
+            wgpu::DeviceType::Cpu => Kind::Software,
+            _ if info.name.starts_with("Apple") => Kind::Unified,
+            _ => Kind::Integrated,
+        };
+        Profile {
+            name: info.name,
+            kind,
+            memory: facts.free_memory,
+            max_buffer: limits.max_buffer_size,
+            // Kernels index bytes in 32 bits.
+            max_binding: limits.max_storage_buffer_binding_size.min(u32::MAX.into()),
+            host_memory,
+            workgroup_memory: limits.max_compute_workgroup_storage_size,
+            subgroups: self.0.features().contains(wgpu::Features::SUBGROUP),
+            integer_dot: facts.integer_dot,
+        }
+    }
+
+    /// The API and the driver, for people.
+    pub(crate) fn driver(&self) -> String {
+        let info = self.0.get_info();
+        let subgroups = match (info.subgroup_min_size, info.subgroup_max_size) {
+            (least, most) if least == most => format!("{least}"),
+            (least, most) => format!("{least} to {most}"),
+        };
+        let driver = format!("{:?} {} {}", info.backend, info.driver, info.driver_info);
+        format!("{}, subgroups of {subgroups}", driver.trim_end())
+    }
+}

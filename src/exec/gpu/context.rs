@@ -1,0 +1,123 @@
+//! An open wgpu device, whose every failure comes back as an [`Error`].
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures_channel::oneshot;
+
+use super::Adapter;
+use crate::error::{Error, Result};
+use crate::profile::Profile;
+
+pub(super) struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    name: String,
+    /// The first thing that went wrong. wgpu would panic for want of a handler.
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+/// A buffer on its way to being mapped.
+pub(super) struct Mapping {
+    done: oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>,
+    after: Option<wgpu::SubmissionIndex>,
+}
+
+impl Mapping {
+    /// Maps `buffer` once the submission `after`, its last user, is done.
+    pub(super) fn start(buffer: &wgpu::Buffer, mode: wgpu::MapMode, after: &Option<wgpu::SubmissionIndex>) -> Self {
+        let (sender, done) = oneshot::channel();
+        buffer.map_async(mode, .., move |result| drop(sender.send(result)));
+        Self { done, after: after.clone() }
+    }
+}
+
+impl Context {
+    /// Opens the adapter with no more than the profile allows, so that wgpu itself holds the plan to it.
+    pub(super) async fn open(adapter: &Adapter, profile: &Profile) -> Result<Self> {
+        let mut features = adapter.0.features() & wgpu::Features::TIMESTAMP_QUERY;
+        features.set(wgpu::Features::SUBGROUP, profile.subgroups);
+        let floor = wgpu::Limits::downlevel_defaults().or_worse_values_from(&adapter.0.limits());
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("snugfit"),
+            required_features: features,
+            required_limits: wgpu::Limits {
+                max_buffer_size: profile.max_buffer,
+                max_storage_buffer_binding_size: profile.max_binding,
+                max_compute_workgroup_storage_size: profile.workgroup_memory,
+                max_storage_buffers_per_shader_stage: 8,
+                ..floor
+            },
+            // With small blocks, large buffers get allocations of their own, and use equals the plan's sum.
+            memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 4 << 20..4 << 20 },
+            ..wgpu::DeviceDescriptor::default()
+        };
+        let name = profile.name.clone();
+        let (device, queue) = adapter.0.request_device(&descriptor).await.map_err(|cause| {
+            Error::Device(format!("cannot open {name}: {cause}\n  update its driver, or choose another with --device"))
+        })?;
+
+        let failure = Arc::new(Mutex::new(None));
+        let record = {
+            let failure = Arc::clone(&failure);
+            move |message: String| _ = failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(message)
+        };
+        let on_error = record.clone();
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| on_error(error.to_string())));
+        device.set_device_lost_callback(move |_, message| record(format!("the device was lost: {message}")));
+        Ok(Self { device, queue, name, failure })
+    }
+
+    pub(super) fn error(&self, cause: impl std::fmt::Display) -> Error {
+        Error::Device(format!(
+            "{} failed: {}\n  close other programs that use it, or try a lower --memory, --portable or --device cpu",
+            self.name,
+            cause.to_string().trim_end()
+        ))
+    }
+
+    /// An error if anything has gone wrong so far.
+    pub(super) fn check(&self) -> Result<()> {
+        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
+        failure.as_ref().map_or(Ok(()), |cause| Err(self.error(cause)))
+    }
+
+    /// Waits for a mapping, if one is under way. Dropping this future loses nothing.
+    pub(super) async fn finish(&self, slot: &mut Option<Mapping>) -> Result<()> {
+        let Some(mapping) = slot else { return Ok(()) };
+        self.drive(&mapping.after)?;
+        let mapped = (&mut mapping.done).await;
+        *slot = None;
+        self.check()?;
+        mapped.map_err(|cause| self.error(cause))?.map_err(|cause| self.error(cause))
+    }
+
+    /// Native callbacks run only while the device is polled.
+    #[cfg(not(target_family = "wasm"))]
+    fn drive(&self, until: &Option<wgpu::SubmissionIndex>) -> Result<()> {
+        self.check()?;
+        let wait = wgpu::PollType::Wait { submission_index: until.clone(), timeout: None };
+        // wgpu reports a device that is lost during a wait by panicking.
+        let polled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.device.poll(wait)));
+        polled.map_err(|_| self.error("the device was lost"))?.map(drop).map_err(|cause| self.error(cause))
+    }
+
+    /// The browser's event loop runs the callbacks.
+    #[cfg(target_family = "wasm")]
+    fn drive(&self, _: &Option<wgpu::SubmissionIndex>) -> Result<()> {
+        self.check()
+    }
+
+    /// Copies bytes into a mapped buffer.
+    pub(super) fn fill(&self, buffer: &wgpu::Buffer, offset: u64, bytes: &[u8]) -> Result<()> {
+        let range = offset..offset + bytes.len() as u64;
+        buffer.get_mapped_range_mut(range).map_err(|cause| self.error(cause))?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Copies the start of a mapped buffer out, and unmaps it.
+    pub(super) fn drain(&self, buffer: &wgpu::Buffer, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(&buffer.get_mapped_range(..out.len() as u64).map_err(|cause| self.error(cause))?);
+        buffer.unmap();
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! Looks inside the GPU executor, for `doctor`, `bench` and the tests. Nothing here is on a request's path.
+
+use super::context::Context;
+use super::upload::Uploader;
+use super::{Adapter, Executor};
+use crate::error::Result;
+use crate::graph::ValueId;
+use crate::plan::pieces;
+use crate::plan::program::{Extent, Purpose, Slice};
+use crate::profile::Profile;
+use crate::step::Step;
+
+/// The time that one kind of dispatch took on the GPU during a step.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct KernelTime {
+    /// The kernel, with its format and shape.
+    pub kernel: String,
+    /// How often it ran.
+    pub dispatches: usize,
+    /// The time of all those runs.
+    pub seconds: f64,
+    /// Bytes of weights or KV that they had to read.
+    pub bytes: u64,
+    /// Their multiply-adds.
+    pub products: u64,
+}
+
+/// What the driver's allocator holds for an engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Allocations {
+    /// Live buffers, wgpu's own included.
+    pub buffers: usize,
+    /// The bytes of the engine's buffers.
+    pub bytes: u64,
+    /// All device memory taken, with wgpu's own buffers and the allocator's rounding.
+    pub reserved: u64,
+}
+
+impl Executor {
+    /// `None` where the API has no report: on Metal and in browsers.
+    pub(crate) fn allocations(&self) -> Option<Allocations> {
+        let report = self.context.device.generate_allocator_report()?;
+        let ours =
+            report.allocations.iter().filter(|each| self.layout.buffers.iter().any(|buffer| buffer.label == each.name));
+        let bytes = ours.map(|each| each.size).sum();
+        Some(Allocations { buffers: report.allocations.len(), bytes, reserved: report.total_reserved_bytes })
+    }
+
+    /// Fills scratch and cache with bits that are NaN as f32 and as f16, which betray any stray read or write.
+    pub(crate) async fn poison(&mut self) -> Result<()> {
+        let buffers = self.layout.buffers.clone();
+        let mut uploader = Uploader::new(self);
+        let bytes = vec![0xff; uploader.capacity()];
+        for (buffer, planned) in buffers.iter().enumerate() {
+            if matches!(planned.purpose, Purpose::Cache | Purpose::Scratch) {
+                for range in pieces(0..planned.size as usize, bytes.len()) {
+                    uploader
+                        .write(
+                            Slice { buffer, offset: 0, size: planned.size },
+                            range.start as u64,
+                            &bytes[..range.len()],
+                        )
+                        .await?;
+                }
+            }
+        }
+        uploader.finish().await
+    }
+
+    /// The whole buffer that holds a value.
+    pub(crate) async fn value(&mut self, id: ValueId) -> Result<Vec<f32>> {
+        self.read_all(self.layout.values[id.0]).await
+    }
+
+    /// Whatever in the logits' buffers is not one of the first `rows` rows of logits.
+    pub(crate) async fn beyond_logits(&mut self, rows: usize) -> Result<Vec<f32>> {
+        let mut beyond = Vec::new();
+        for chunk in self.layout.logits.clone() {
+            for (index, row) in self.read_all(chunk.slice).await?.chunks(chunk.stride).enumerate() {
+                beyond.extend(&row[if index < rows { chunk.columns.len() } else { 0 }..]);
+            }
+        }
+        Ok(beyond)
+    }
+
+    async fn read_all(&mut self, slice: Slice) -> Result<Vec<f32>> {
+        let mut all = Vec::new();
+        for range in pieces(0..slice.size as usize, self.layout.staging.readback.size as usize) {
+            let piece = Slice { offset: range.start as u64, size: range.len() as u64, ..slice };
+            self.read(piece, |values| all.extend(values)).await?;
+        }
+        Ok(all)
+    }
+
+    /// Runs a step with each dispatch between two timestamps. `None` if the device has no timestamps.
+    pub(crate) async fn kernel_times(&mut self, step: &Step) -> Result<Option<Vec<KernelTime>>> {
+        let extent = Extent::of(step);
+        let dispatches: Vec<usize> =
+            self.programs(step).filter(|&index| self.layout.dispatches[index].is_needed(&extent)).collect();
+        let Some(seconds) = self.time(step, &dispatches).await? else { return Ok(None) };
+        let mut times = Vec::<KernelTime>::new();
+        for (index, seconds) in dispatches.into_iter().zip(seconds) {
+            let dispatch = &self.layout.dispatches[index];
+            let (variant, (products, bytes)) = (&self.layout.kernels[dispatch.kernel], dispatch.work(&extent));
+            let kernel = match variant.constant("COLS") as u64 {
+                cols if cols > 0 && products > 0 => {
+                    format!("{} {}x{cols}", variant.label(), dispatch.cost.products / cols)
+                }
+                _ => variant.label(),
+            };
+            let at = times.iter().position(|time| time.kernel == kernel).unwrap_or_else(|| {
+                times.push(KernelTime { kernel, dispatches: 0, seconds: 0.0, bytes: 0, products: 0 });
+                times.len() - 1
+            });
+            let time = &mut times[at];
+            time.dispatches += 1;
+            time.seconds += seconds;
+            time.bytes += bytes;
+            time.products += products;
+        }
+        times.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        Ok(Some(times))
+    }
+
+    /// The seconds that each dispatch takes.
+    async fn time(&mut self, step: &Step, dispatches: &[usize]) -> Result<Option<Vec<f64>>> {
+        if !self.context.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+            return Ok(None);
+        }
+        let (resolved, extent) = (self.layout.staging.timestamps, Extent::of(step));
+        let count = resolved.size as u32 / 8;
+        let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count };
+        let query_set = &self.context.device.create_query_set(&descriptor);
+        let tick = f64::from(self.context.queue.get_timestamp_period()) * 1e-9;
+        let mut seconds = Vec::new();
+        for group in dispatches.chunks(count as usize / 2) {
+            self.run(step, std::iter::empty()).await?;
+            let mut encoder = self.encoder();
+            for (query, &index) in (0..).step_by(2).zip(group) {
+                let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
+                    query_set,
+                    beginning_of_pass_write_index: Some(query),
+                    end_of_pass_write_index: Some(query + 1),
+                });
+                let mut pass =
+                    encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
+                self.resources.dispatch(&mut pass, &self.layout, index, &extent);
+            }
+            encoder.resolve_query_set(query_set, 0..2 * group.len() as u32, self.resources.buffer(resolved), 0);
+            self.stamp(&mut encoder);
+            self.send(encoder);
+            let ticks: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(&self.read_all(resolved).await?);
+            seconds.extend(ticks[..group.len()].iter().map(|[start, end]| end.saturating_sub(*start) as f64 * tick));
+        }
+        Ok(Some(seconds))
+    }
+}
+
+/// Bytes a second that a plain kernel reads from device memory. `None` if the device has no timestamps.
+pub(crate) async fn bandwidth(adapter: &Adapter, profile: &Profile) -> Result<Option<f64>> {
+    let layout = crate::plan::bandwidth_layout(profile)?;
+    let sweep: Vec<usize> = (1..layout.dispatches.len()).collect();
+    let bytes: u64 = layout.dispatches.iter().map(|dispatch| dispatch.cost.bytes).sum();
+    let mut executor = Executor::allocate(Context::open(adapter, profile).await?, profile, layout).await?;
+    // Some GPUs compress cleared memory, and would read zeros faster than weights.
+    executor.poison().await?;
+    let mut fastest = f64::INFINITY;
+    for _ in 0..8 {
+        let Some(seconds) = executor.time(&Step::default(), &sweep).await? else { return Ok(None) };
+        fastest = fastest.min(seconds.iter().sum());
+    }
+    Ok(Some(bytes as f64 / fastest).filter(|rate| rate.is_finite()))
+}

@@ -1,0 +1,261 @@
+//! The GPU executor: replays a plan's programs through wgpu, several steps ahead of the host.
+
+mod adapter;
+mod context;
+mod inspect;
+mod native;
+mod resources;
+mod upload;
+
+use std::ops::Range;
+
+pub(crate) use adapter::Adapter;
+use bytemuck::Zeroable;
+pub(crate) use inspect::bandwidth;
+pub use inspect::{Allocations, KernelTime};
+
+use self::context::{Context, Mapping};
+use self::resources::Resources;
+use self::upload::Uploader;
+use crate::error::{Error, Result};
+use crate::graph::Graph;
+use crate::kernel::{NOT_FINITE, Results, write_batch};
+use crate::plan::program::{Extent, Layout, Purpose, Slice, Stage};
+use crate::profile::{Kind, Profile};
+use crate::step::{CELLS, Draw, Role, Step, Token, WIDTH};
+use crate::weights::Weights;
+
+/// Dispatches after which an idle device is given its first work, while the rest of the step is encoded.
+const HEAD_START: usize = 24;
+
+/// One step in flight.
+#[derive(Default)]
+struct Frame {
+    batch: Option<Mapping>,
+    results: Option<Mapping>,
+    /// What the device's count of submissions must be after the step.
+    submissions: u32,
+    /// The cells that it draws into, as bits.
+    cells: u32,
+}
+
+pub(crate) struct Executor {
+    context: Context,
+    resources: Resources,
+    layout: Layout,
+    frames: Vec<Frame>,
+    /// Steps submitted and collected so far; each takes the next frame.
+    submitted: usize,
+    collected: usize,
+    submissions: u32,
+    /// Multiply-adds after which a submission is cut: a fraction of a second on a slow device of its kind.
+    submission_work: u64,
+    words: Vec<u32>,
+    /// A step of draws alone, which names rows of logits.
+    rows: Step,
+}
+
+impl Executor {
+    /// Allocates, compiles and tries everything, and only then uploads the weights.
+    pub(crate) async fn load(
+        adapter: &Adapter,
+        profile: &Profile,
+        layout: Layout,
+        (graph, weights): (&Graph, &Weights),
+        progress: &mut impl FnMut(u64),
+    ) -> Result<Self> {
+        let mut executor = Self::allocate(Context::open(adapter, profile).await?, profile, layout).await?;
+        let mut uploader = Uploader::new(&mut executor);
+        uploader.constants(graph, weights, progress).await?;
+        uploader.finish().await?;
+        executor.warm_up().await?;
+        Ok(executor)
+    }
+
+    /// Creates and touches every buffer: drivers commit memory, and wgpu zeroes it, only at first use.
+    async fn allocate(context: Context, profile: &Profile, layout: Layout) -> Result<Self> {
+        let mut executor = Self {
+            resources: Resources::create(&context, &layout)?,
+            context,
+            frames: layout.staging.frames.iter().map(|_| Frame::default()).collect(),
+            submitted: 0,
+            collected: 0,
+            submissions: 0,
+            submission_work: if profile.kind == Kind::Discrete { 100_000_000_000 } else { 20_000_000_000 },
+            words: Vec::with_capacity(layout.staging.batch.size as usize / 4),
+            rows: Step::default(),
+            layout,
+        };
+        let mut encoder = executor.encoder();
+        for (buffer, planned) in executor.resources.buffers.iter().zip(&executor.layout.buffers) {
+            if matches!(planned.purpose, Purpose::Weights | Purpose::Cache | Purpose::Scratch) {
+                encoder.clear_buffer(buffer, 0, None);
+            }
+        }
+        executor.stamp(&mut encoder);
+        executor.send(encoder);
+        executor.run(&Step::default(), std::iter::empty()).await?;
+        Ok(executor)
+    }
+
+    /// Dispatches each pipeline once, on one token, so that drivers that compile at first use do so now.
+    async fn warm_up(&mut self) -> Result<()> {
+        let mut step = Step::default();
+        step.push_run([Token::Known(0)], 0, &[0]);
+        step.draws.push(Draw::greedy(0, 1));
+        let mut seen = vec![false; self.layout.kernels.len()];
+        let dispatches = self.layout.dispatches.iter().enumerate().skip(1);
+        let firsts = dispatches.filter(|(_, dispatch)| !std::mem::replace(&mut seen[dispatch.kernel], true));
+        let firsts: Vec<usize> = firsts.map(|(index, _)| index).collect();
+        self.run(&step, firsts.into_iter()).await
+    }
+
+    /// Steps that can be submitted before the oldest must be collected.
+    pub(crate) fn depth(&self) -> usize {
+        self.frames.len()
+    }
+
+    pub(crate) fn submit(&mut self, step: &Step) -> Result<()> {
+        let cells = step.draws.iter().fold(0, |cells, draw| cells | 1 << draw.cell);
+        self.launch(step, self.programs(step), cells)
+    }
+
+    /// The dispatches of a step.
+    fn programs(&self, step: &Step) -> impl Iterator<Item = usize> + use<> {
+        let program =
+            |stage: Stage, count: usize| if count == 0 { Range::default() } else { self.layout.program(stage, count) };
+        let (tokens, draws) = (step.tokens.len(), step.draws.len());
+        program(Stage::Body(step.role), tokens).chain(program(Stage::Head, draws)).chain(program(Stage::Sample, draws))
+    }
+
+    /// Waits for the oldest step in flight, has it prove that it ran, and returns the cells.
+    pub(crate) async fn collect(&mut self) -> Result<[u32; CELLS]> {
+        let index = self.collected % self.frames.len();
+        let frame = &mut self.frames[index];
+        self.context.finish(&mut frame.batch).await?;
+        self.context.finish(&mut frame.results).await?;
+        self.collected += 1;
+        let mut results = Results::zeroed();
+        let buffer = self.resources.buffer(self.layout.staging.frames[index].1);
+        self.context.drain(buffer, bytemuck::bytes_of_mut(&mut results))?;
+        if results.submissions != frame.submissions {
+            return Err(self.context.error("it did not finish the work that it was given, and did not say why"));
+        }
+        if (0..CELLS).any(|cell| frame.cells >> cell & 1 == 1 && results.cells[cell] == NOT_FINITE) {
+            return Err(Error::NonFinite);
+        }
+        Ok(results.cells)
+    }
+
+    /// The logits of some rows of the last step, which has been collected.
+    pub(crate) async fn logits(&mut self, rows: &[usize], out: &mut [f32]) -> Result<()> {
+        let vocabulary = out.len() / rows.len();
+        let group = self.layout.logit_rows.min(WIDTH);
+        for (rows, out) in rows.chunks(group).zip(out.chunks_mut(group * vocabulary)) {
+            let mut step = std::mem::take(&mut self.rows);
+            step.reset(Role::Decode);
+            step.draws.extend(rows.iter().map(|&row| Draw::greedy(row, 1)));
+            self.run(&step, self.layout.program(Stage::Head, rows.len())).await?;
+            self.rows = step;
+            for index in 0..self.layout.logits.len() {
+                let chunk = self.layout.logits[index].clone();
+                let slice = Slice { size: (4 * rows.len() * chunk.stride) as u64, ..chunk.slice };
+                self.read(slice, |values| {
+                    for (row, out) in values.chunks(chunk.stride).zip(out.chunks_mut(vocabulary)) {
+                        out[chunk.columns.clone()].copy_from_slice(&row[..chunk.columns.len()]);
+                    }
+                })
+                .await?;
+            }
+        }
+        if out.iter().all(|logit| logit.is_finite()) { Ok(()) } else { Err(Error::NonFinite) }
+    }
+
+    /// Shows `look` a slice that is no larger than the readback buffer. No step may be in flight.
+    async fn read(&mut self, slice: Slice, look: impl FnOnce(&[f32])) -> Result<()> {
+        let readback = self.layout.staging.readback;
+        let mut encoder = self.encoder();
+        self.resources.copy(&mut encoder, slice, readback);
+        self.stamp(&mut encoder);
+        let index = self.send(encoder);
+        self.run(&Step::default(), std::iter::empty()).await?;
+        let buffer = self.resources.buffer(readback);
+        self.context.finish(&mut Some(Mapping::start(buffer, wgpu::MapMode::Read, &index))).await?;
+        look(bytemuck::cast_slice(&buffer.get_mapped_range(..slice.size).map_err(|cause| self.context.error(cause))?));
+        buffer.unmap();
+        Ok(())
+    }
+
+    /// Runs some dispatches to their end, and proves that they and all before them ran. No step may be in flight.
+    async fn run(&mut self, step: &Step, dispatches: impl Iterator<Item = usize>) -> Result<()> {
+        self.launch(step, dispatches, 0)?;
+        self.collect().await.map(drop)
+    }
+
+    fn launch(&mut self, step: &Step, dispatches: impl Iterator<Item = usize>, cells: u32) -> Result<()> {
+        self.context.check()?;
+        let (frame, extent) = (self.submitted % self.frames.len(), Extent::of(step));
+        let (upload, readback) = self.layout.staging.frames[frame];
+        write_batch(step, &mut self.words);
+        self.context.fill(self.resources.buffer(upload), 0, bytemuck::cast_slice(&self.words))?;
+        self.resources.buffer(upload).unmap();
+        let mut encoder = self.encoder();
+        self.resources.copy(
+            &mut encoder,
+            Slice { size: 4 * self.words.len() as u64, ..upload },
+            self.layout.staging.batch,
+        );
+
+        let mut dispatches = dispatches.peekable();
+        let mut allowance = if self.submitted == self.collected { HEAD_START } else { usize::MAX };
+        loop {
+            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+            let mut work = 0;
+            while let Some(index) = dispatches.next_if(|_| work < self.submission_work && allowance > 0) {
+                let dispatch = &self.layout.dispatches[index];
+                if dispatch.is_needed(&extent) {
+                    self.resources.dispatch(&mut pass, &self.layout, index, &extent);
+                    // Reading a byte takes about as long as 16 multiply-adds.
+                    let (products, bytes) = dispatch.work(&extent);
+                    work += products.max(16 * bytes);
+                    allowance -= 1;
+                }
+            }
+            self.resources.dispatch(&mut pass, &self.layout, 0, &extent);
+            drop(pass);
+            if dispatches.peek().is_none() {
+                break;
+            }
+            let full = std::mem::replace(&mut encoder, self.encoder());
+            self.send(full);
+            allowance = usize::MAX;
+        }
+
+        self.resources.copy(&mut encoder, self.layout.staging.results, readback);
+        let index = self.send(encoder);
+        self.frames[frame] = Frame {
+            batch: Some(Mapping::start(self.resources.buffer(upload), wgpu::MapMode::Write, &index)),
+            results: Some(Mapping::start(self.resources.buffer(readback), wgpu::MapMode::Read, &index)),
+            submissions: self.submissions,
+            cells,
+        };
+        self.submitted += 1;
+        Ok(())
+    }
+
+    fn encoder(&self) -> wgpu::CommandEncoder {
+        self.context.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
+    }
+
+    /// Adds the dispatch that counts a submission, in a pass of its own.
+    fn stamp(&self, encoder: &mut wgpu::CommandEncoder) {
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+        self.resources.dispatch(&mut pass, &self.layout, 0, &Extent::default());
+    }
+
+    /// Submits commands that hold one stamp.
+    fn send(&mut self, encoder: wgpu::CommandEncoder) -> Option<wgpu::SubmissionIndex> {
+        self.submissions = self.submissions.wrapping_add(1);
+        self.context.queue.submit([encoder.finish()])
+    }
+}

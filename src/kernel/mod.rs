@@ -1,0 +1,64 @@
+//! Kernel variants: which WGSL source runs with which constants, and the structs that they share with the host.
+
+mod compose;
+mod layout;
+#[cfg(test)]
+mod tests;
+mod variants;
+
+pub(crate) use layout::{NOT_FINITE, Part, Results, batch_bytes, write_batch};
+pub(crate) use variants::{Finish, Linear, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
+
+use crate::quant::{Format, GROUP, Tiling};
+
+/// The layout that `wgsl/lib/weights.wgsl` reads.
+pub(crate) const TILING: Tiling = Tiling { rows: 8, unit: 16 };
+
+/// One variant of a kernel. Equal variants share a pipeline.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    /// A file in `wgsl/`, without its extension.
+    pub source: &'static str,
+    pub format: Option<Format>,
+    constants: Vec<(&'static str, usize)>,
+}
+
+impl Kernel {
+    fn new(source: &'static str, constants: &[(&'static str, usize)]) -> Self {
+        Self { source, format: None, constants: constants.to_vec() }
+    }
+
+    fn with(mut self, constants: &[(&'static str, usize)]) -> Self {
+        self.constants.extend(constants);
+        self
+    }
+
+    /// Adds what `lib/weights.wgsl` needs to know of a format: its row of the format table.
+    fn reading(mut self, format: Format, cols: usize) -> Self {
+        let (spec, integers) = (format.spec(), format.spec().integers);
+        self.format = Some(format);
+        self.with(&[
+            ("COLS", cols),
+            ("BLOCK_GROUPS", spec.block / GROUP),
+            ("WIDES", spec.fields.wide.1),
+            ("WORDS", spec.fields.words.1),
+            ("HALFS", spec.fields.half.is_some().into()),
+            ("FLOAT", format.is_float().into()),
+            ("SIGNED", integers.is_some_and(|each| each.zero.is_none()).into()),
+            ("ZERO", integers.and_then(|each| each.zero).unwrap_or(0).into()),
+            ("OFFSETS", integers.is_some_and(|each| each.offsets).into()),
+            ("HALVES", integers.is_some_and(|each| each.halves).into()),
+        ])
+    }
+
+    /// A constant's value; zero for one that this variant does not set.
+    pub(crate) fn constant(&self, name: &str) -> usize {
+        self.constants.iter().find(|(each, _)| *each == name).map_or(0, |(_, value)| *value)
+    }
+
+    /// A short name for reports, such as `matvec Q4_K integer`.
+    pub(crate) fn label(&self) -> String {
+        let format = self.format.map(|format| format!(" {format}")).unwrap_or_default();
+        format!("{}{format}{}", self.source, if self.constant("INTEGER") == 1 { " integer" } else { "" })
+    }
+}

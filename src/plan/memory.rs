@@ -1,0 +1,81 @@
+//! Hands out device memory on paper. The list that it builds is both the estimate and what gets allocated.
+
+use std::collections::HashMap;
+
+use super::program::{ALIGNMENT, Buffer, Content, Purpose, Slice};
+use crate::error::{Bytes, Error, Result};
+use crate::kernel::Part;
+use crate::profile::Profile;
+
+/// Drivers find room for several buffers of this size more easily than for one huge one.
+const SLAB: u64 = 1 << 30;
+
+pub(super) struct Memory {
+    /// The most bytes that one piece may have.
+    pub limit: u64,
+    pub max_buffer: u64,
+    pub buffers: Vec<Buffer>,
+    pub contents: Vec<(Slice, Content)>,
+    /// The slabs of weights and of cache that are being filled.
+    open: [Option<usize>; 2],
+    parts: HashMap<Vec<u8>, Slice>,
+}
+
+impl Memory {
+    pub(super) fn new(profile: &Profile) -> Self {
+        let (limit, max_buffer) = (profile.max_binding.min(profile.max_buffer) & !15, profile.max_buffer & !15);
+        Self { limit, max_buffer, buffers: Vec::new(), contents: Vec::new(), open: [None; 2], parts: HashMap::new() }
+    }
+
+    /// How many things of `size` bytes fit in one binding; an error, naming the thing, if not even one does.
+    pub(super) fn how_many(&self, size: u64, thing: &str) -> Result<usize> {
+        if size > self.limit {
+            return Err(Error::Invalid(format!(
+                "{thing} needs {} in one piece, and bindings are limited to {}\n  \
+                 raise --max-binding, or use another device",
+                Bytes(size),
+                Bytes(self.limit)
+            )));
+        }
+        Ok(usize::try_from(self.limit / size.max(1)).unwrap_or(usize::MAX))
+    }
+
+    /// A buffer of its own: wgpu cannot bind one buffer both read-only and writable.
+    pub(super) fn whole(&mut self, purpose: Purpose, label: impl Into<String>, size: u64) -> Slice {
+        let size = size.max(1).next_multiple_of(16);
+        self.buffers.push(Buffer { label: label.into(), purpose, size });
+        Slice { buffer: self.buffers.len() - 1, offset: 0, size }
+    }
+
+    /// A piece of a slab of weights or of cache.
+    pub(super) fn packed(&mut self, purpose: Purpose, size: u64) -> Slice {
+        let (size, kind) = (size.next_multiple_of(16), usize::from(purpose == Purpose::Cache));
+        if let Some(buffer) = self.open[kind] {
+            let offset = self.buffers[buffer].size.next_multiple_of(ALIGNMENT);
+            if offset + size <= self.max_buffer.min(SLAB) {
+                self.buffers[buffer].size = offset + size;
+                return Slice { buffer, offset, size };
+            }
+        }
+        let slice = self.whole(purpose, ["weights", "KV cache"][kind], size);
+        self.open[kind] = Some(slice.buffer);
+        slice
+    }
+
+    /// A piece that is filled during load and never changes.
+    pub(super) fn constant(&mut self, size: u64, content: Content) -> Slice {
+        let slice = self.packed(Purpose::Weights, size);
+        self.contents.push((slice, content));
+        slice
+    }
+
+    /// The uniform that holds `part`. Layers repeat, so most dispatches share theirs.
+    pub(super) fn part(&mut self, part: Part) -> Slice {
+        if let Some(&slice) = self.parts.get(bytemuck::bytes_of(&part)) {
+            return slice;
+        }
+        let slice = self.constant(size_of::<Part>() as u64, Content::Part(part));
+        self.parts.insert(bytemuck::bytes_of(&part).to_vec(), slice);
+        slice
+    }
+}

@@ -1,0 +1,269 @@
+//! A GPU plan as plain data: every buffer, what fills it, and the dispatches of each kind of step.
+
+use std::ops::Range;
+
+use crate::graph::{Rope, WeightId};
+use crate::kernel::{Kernel, Part};
+use crate::quant::Format;
+use crate::step::{PAGE, Role, Step};
+
+/// The strictest alignment that WebGPU lets a device ask of a binding.
+pub(crate) const ALIGNMENT: u64 = 256;
+/// Workgroups along one axis of a grid.
+pub(crate) const MAX_GRID: usize = 65_535;
+
+/// What a buffer is for, which decides its usage and its line in the report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Weights,
+    Cache,
+    Scratch,
+    /// Written by the host and copied from.
+    Upload,
+    /// Copied to and read by the host.
+    Readback,
+    /// The device's end of what passes to and from the host each step.
+    Exchange,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Buffer {
+    pub label: String,
+    pub purpose: Purpose,
+    pub size: u64,
+}
+
+/// The bytes of the buffers that serve any of `purposes`.
+pub(crate) fn total(buffers: &[Buffer], purposes: &[Purpose]) -> u64 {
+    buffers.iter().filter(|buffer| purposes.contains(&buffer.purpose)).map(|buffer| buffer.size).sum()
+}
+
+/// A range of one of [`Layout::buffers`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Slice {
+    pub buffer: usize,
+    pub offset: u64,
+    pub size: u64,
+}
+
+/// Rows of a weight that fill every `stride`-th tile of a shard, from `first_tile` on.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    pub weight: WeightId,
+    pub rows: Range<usize>,
+    pub first_tile: usize,
+    pub stride: usize,
+}
+
+/// What a slice is filled with during load. Whatever no source covers is zero.
+#[derive(Clone, Debug)]
+pub(crate) enum Content {
+    Tiles {
+        format: Format,
+        cols: usize,
+        sources: Vec<Source>,
+    },
+    /// Elements of vectors, in the order of a shard's rows.
+    Vector(Vec<Source>),
+    /// Each pair's turns a position, as `rope_store.wgsl` reads them.
+    Turns(Rope),
+    Part(Part),
+}
+
+/// A size that a step decides.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Count {
+    Tokens,
+    Draws,
+    Runs,
+    /// Tokens in the longest run, times a factor.
+    LongestRun(usize),
+    /// Pages in the longest sequence, up to a limit.
+    Pages(usize),
+    Fixed(usize),
+}
+
+/// One axis of a grid: `ceil(count / tile)` workgroups.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Axis(pub Count, pub usize);
+
+impl Axis {
+    pub(crate) const ONE: Self = Self(Count::Fixed(1), 1);
+
+    pub(crate) fn workgroups(self, extent: &Extent) -> usize {
+        let count = match self.0 {
+            Count::Tokens => extent.tokens,
+            Count::Draws => extent.draws,
+            Count::Runs => extent.runs,
+            Count::LongestRun(factor) => extent.longest_run * factor,
+            Count::Pages(limit) => extent.depth.div_ceil(PAGE).min(limit),
+            Count::Fixed(count) => count,
+        };
+        count.div_ceil(self.1)
+    }
+}
+
+/// The sizes of one step.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Extent {
+    pub tokens: usize,
+    pub draws: usize,
+    pub runs: usize,
+    pub longest_run: usize,
+    /// Tokens in the longest sequence, this step's included.
+    pub depth: usize,
+    pub highest_page: usize,
+}
+
+impl Extent {
+    pub(crate) fn of(step: &Step) -> Self {
+        Self {
+            tokens: step.tokens.len(),
+            draws: step.draws.len(),
+            runs: step.runs.len(),
+            longest_run: step.runs.iter().map(|run| run.tokens.len()).max().unwrap_or(0),
+            depth: step.runs.iter().map(|run| run.position + run.tokens.len()).max().unwrap_or(0),
+            highest_page: step.pages.iter().max().map_or(0, |&page| page as usize),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Access {
+    Uniform,
+    Read,
+    Write,
+    /// Reads what an earlier dispatch wrote, and writes.
+    Update,
+}
+
+/// A slice at a WGSL `@binding` number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Binding(pub u32, pub Access, pub Slice);
+
+/// What a dispatch costs for one token; for attention, for one token and one key.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cost {
+    pub products: u64,
+    /// Weights or KV that it must read.
+    pub bytes: u64,
+    /// For attention, the most keys that it sees.
+    pub keys: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Dispatch {
+    /// An index into [`Layout::kernels`].
+    pub kernel: usize,
+    pub part: Part,
+    pub bindings: Vec<Binding>,
+    pub grid: [Axis; 3],
+    pub cost: Cost,
+}
+
+impl Dispatch {
+    /// Whether the step reaches this dispatch's keys and pages at all.
+    pub(crate) fn is_needed(&self, extent: &Extent) -> bool {
+        (self.part.first_key == 0 || (self.part.first_key as usize) < extent.depth)
+            && self.part.first_page as usize <= extent.highest_page
+    }
+
+    /// Multiply-adds and bytes read in a step of this extent, roughly.
+    pub(crate) fn work(&self, extent: &Extent) -> (u64, u64) {
+        let seen = extent.depth.saturating_sub(self.part.first_key as usize);
+        let keys = self.cost.keys.map_or(1, |most| most.min(seen)) as u64;
+        let is_head = self.grid.iter().any(|axis| axis.0 == Count::Draws);
+        let rows = if is_head { extent.draws } else { extent.tokens } as u64;
+        (self.cost.products * keys * rows, self.cost.bytes * keys)
+    }
+}
+
+/// What a program computes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    /// Every op of the graph.
+    Body(Role),
+    /// The logits of the draws' rows.
+    Head,
+    /// The draws.
+    Sample,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Program {
+    pub stage: Stage,
+    /// The most tokens, or draws, that it is meant for.
+    pub limit: usize,
+    /// Its part of [`Layout::dispatches`].
+    pub dispatches: Range<usize>,
+}
+
+/// Some columns of the logits: `[rows, stride]`, of which `columns.len()` a row are real.
+#[derive(Clone, Debug)]
+pub(crate) struct Logits {
+    pub slice: Slice,
+    pub columns: Range<usize>,
+    pub stride: usize,
+}
+
+/// The buffers through which the host talks to the device.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Staging {
+    /// Takes turns at carrying weights.
+    pub ring: Vec<Slice>,
+    /// For each step in flight: its batch on the way in, and its results on the way out.
+    pub frames: Vec<(Slice, Slice)>,
+    pub batch: Slice,
+    pub results: Slice,
+    /// Carries logits out.
+    pub readback: Slice,
+    pub timestamps: Slice,
+}
+
+/// Everything that the GPU executor allocates and runs.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layout {
+    pub buffers: Vec<Buffer>,
+    pub contents: Vec<(Slice, Content)>,
+    pub staging: Staging,
+    /// Where each value of the graph lives.
+    pub values: Vec<Slice>,
+    pub logits: Vec<Logits>,
+    /// The most draws, or rows of logits, in one step.
+    pub logit_rows: usize,
+    pub kernels: Vec<Kernel>,
+    /// The first is the stamp that ends each submission.
+    pub dispatches: Vec<Dispatch>,
+    /// For each stage, the narrowest first.
+    pub programs: Vec<Program>,
+}
+
+impl Layout {
+    /// The dispatches that compute `stage` for `count` tokens or draws.
+    pub(crate) fn program(&self, stage: Stage, count: usize) -> Range<usize> {
+        let program = self.programs.iter().find(|program| program.stage == stage && count <= program.limit);
+        program.expect("steps keep within the plan's batch and width").dispatches.clone()
+    }
+
+    /// The layout without the programs of other stages, and without the kernels that only they use.
+    pub(crate) fn only(mut self, keep: impl Fn(Stage) -> bool) -> Self {
+        let (dispatches, kernels) = (std::mem::take(&mut self.dispatches), std::mem::take(&mut self.kernels));
+        self.dispatches.push(dispatches[0].clone());
+        self.programs.retain(|program| keep(program.stage));
+        for program in &mut self.programs {
+            let start = self.dispatches.len();
+            self.dispatches.extend_from_slice(&dispatches[program.dispatches.clone()]);
+            program.dispatches = start..self.dispatches.len();
+        }
+        for dispatch in &mut self.dispatches {
+            let kernel = &kernels[dispatch.kernel];
+            dispatch.kernel = self.kernels.iter().position(|kept| kept == kernel).unwrap_or(self.kernels.len());
+            self.kernels.extend((dispatch.kernel == self.kernels.len()).then(|| kernel.clone()));
+        }
+        self
+    }
+
+    pub(crate) fn largest_binding(&self) -> u64 {
+        self.dispatches.iter().flat_map(|dispatch| &dispatch.bindings).map(|binding| binding.2.size).max().unwrap_or(0)
+    }
+}

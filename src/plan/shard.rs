@@ -1,0 +1,145 @@
+//! Cuts weights, KV and logits into pieces that fit a binding.
+
+use std::ops::Range;
+
+use super::memory::Memory;
+use super::program::{Content, Logits, MAX_GRID, Purpose, Slice, Source};
+use crate::error::Result;
+use crate::graph::{Graph, Heads, Matrix, WeightId};
+use crate::kernel::{SAMPLE_BLOCK, SAMPLE_CHUNKS, TILING};
+use crate::quant::Format;
+use crate::step::{PAGE, WIDTH};
+
+/// Whole rows of one or more matrices, in one format and one binding.
+#[derive(Clone, Debug)]
+pub(super) struct Shard {
+    pub format: Format,
+    pub cols: usize,
+    /// The outputs that it computes.
+    pub columns: Range<usize>,
+    /// Stored rows in the whole stack that it was cut from.
+    pub stack_rows: usize,
+    pub weights: Slice,
+    pub bias: Option<Slice>,
+}
+
+/// Matrices of one format that are stored as one: one after another, or `paired` tile by tile.
+pub(super) struct Stack<'a> {
+    pub matrices: &'a [Matrix],
+    pub paired: bool,
+    /// The output column of its first row.
+    pub first: usize,
+}
+
+impl<'a> Stack<'a> {
+    /// Groups matrices whose outputs lie side by side into as few stacks as their formats allow.
+    pub(super) fn side_by_side(graph: &Graph, matrices: &'a [Matrix]) -> Vec<Self> {
+        let joins = |a: &Matrix, b: &Matrix| {
+            let (a, b) = (graph.weight(a.weight), graph.weight(b.weight));
+            a.format == b.format && a.tensor.rows.is_multiple_of(TILING.rows)
+        };
+        let mut first = 0;
+        let stacks = matrices.chunk_by(joins).map(|matrices| {
+            let stack = Self { matrices, paired: false, first };
+            first += stack.outputs(graph);
+            stack
+        });
+        stacks.collect()
+    }
+
+    fn outputs(&self, graph: &Graph) -> usize {
+        self.matrices.iter().map(|matrix| graph.weight(matrix.weight).tensor.rows).sum::<usize>() / self.stride()
+    }
+
+    fn stride(&self) -> usize {
+        1 + usize::from(self.paired)
+    }
+
+    /// Places the stack in even shards, none of which crosses a multiple of `boundary` outputs.
+    pub(super) fn place(&self, graph: &Graph, memory: &mut Memory, boundary: usize) -> Result<Vec<Shard>> {
+        let weight = graph.weight(self.matrices[0].weight);
+        let (format, cols, outputs) = (weight.format, weight.tensor.cols, self.outputs(graph));
+        let band = (TILING.tile_bytes(format, cols) * self.stride()) as u64;
+        let most = memory.how_many(band, &format!("a tile of {}", weight.tensor.name))?.min(MAX_GRID / self.stride());
+        let mut shards = Vec::new();
+        for section in pieces(0..outputs, boundary) {
+            for columns in pieces(section.clone(), even(section.len().div_ceil(TILING.rows), most) * TILING.rows) {
+                let bands = columns.len().div_ceil(TILING.rows);
+                let sources = self.sources(graph, &columns, |matrix| Some(matrix.weight));
+                let weights = memory.constant(bands as u64 * band, Content::Tiles { format, cols, sources });
+                let biases = self.sources(graph, &columns, |matrix| matrix.bias);
+                let bias_bytes = (4 * bands * TILING.rows * self.stride()) as u64;
+                let bias = (!biases.is_empty()).then(|| memory.constant(bias_bytes, Content::Vector(biases)));
+                let columns = self.first + columns.start..self.first + columns.end;
+                shards.push(Shard { format, cols, columns, stack_rows: outputs * self.stride(), weights, bias });
+            }
+        }
+        Ok(shards)
+    }
+
+    /// The rows behind some outputs, of each matrix's weight or bias.
+    fn sources(&self, graph: &Graph, columns: &Range<usize>, pick: fn(&Matrix) -> Option<WeightId>) -> Vec<Source> {
+        let mut sources = Vec::new();
+        let mut start = 0;
+        for (index, matrix) in self.matrices.iter().enumerate() {
+            let end = start + graph.weight(matrix.weight).tensor.rows;
+            let shared = columns.start.max(start)..columns.end.min(end);
+            if let Some(weight) = pick(matrix).filter(|_| !shared.is_empty()) {
+                let first_tile = if self.paired { index } else { (shared.start - columns.start) / TILING.rows };
+                let rows = shared.start - start..shared.end - start;
+                sources.push(Source { weight, rows, first_tile, stride: self.stride() });
+            }
+            start = if self.paired { 0 } else { end };
+        }
+        sources
+    }
+}
+
+/// Part of one layer's KV cache.
+#[derive(Clone, Debug)]
+pub(super) struct Pool {
+    pub heads: Range<usize>,
+    pub pages: Range<usize>,
+    pub slice: Slice,
+}
+
+/// Bytes in one page of one KV head: keys and values, f16.
+pub(super) fn page_bytes(heads: Heads) -> u64 {
+    (2 * 2 * PAGE * heads.size) as u64
+}
+
+/// Places a layer's cache: whole if it fits a binding, else split by head, else by head and by page.
+pub(super) fn pools(memory: &mut Memory, heads: Heads, pages: usize) -> Result<Vec<Pool>> {
+    let most = memory.how_many(page_bytes(heads), "a page of the KV cache")?;
+    let mut pools = Vec::new();
+    for head_range in pieces(0..heads.kv_heads, even(heads.kv_heads, (most / pages).max(1))) {
+        for pages in pieces(0..pages, most) {
+            let slice = memory.packed(Purpose::Cache, (head_range.len() * pages.len()) as u64 * page_bytes(heads));
+            pools.push(Pool { heads: head_range.clone(), pages, slice });
+        }
+    }
+    Ok(pools)
+}
+
+/// Places as many rows of logits as the sampler's few bindings can hold; returns their number and the chunks.
+pub(super) fn logits(memory: &mut Memory, vocabulary: usize) -> Result<(usize, Vec<Logits>)> {
+    let (blocks, block_bytes) = (vocabulary.div_ceil(SAMPLE_BLOCK), 4 * SAMPLE_BLOCK as u64);
+    let least = blocks.div_ceil(SAMPLE_CHUNKS) as u64 * block_bytes;
+    let rows = 1 << memory.how_many(least, "a quarter of a row of logits")?.min(WIDTH).ilog2();
+    let stride = even(blocks, memory.how_many(rows as u64 * block_bytes, "a block of logits")?) * SAMPLE_BLOCK;
+    let chunks = pieces(0..vocabulary, stride).map(|columns| {
+        let slice = memory.whole(Purpose::Scratch, "logits", (4 * rows * stride) as u64);
+        Logits { slice, columns, stride }
+    });
+    Ok((rows, chunks.collect()))
+}
+
+/// The size that cuts `count` into the fewest pieces of at most `most`, as evenly as it can.
+fn even(count: usize, most: usize) -> usize {
+    count.div_ceil(count.div_ceil(most))
+}
+
+/// `range` in pieces of `size`.
+pub(crate) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..start.saturating_add(size).min(range.end))
+}

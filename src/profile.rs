@@ -1,0 +1,83 @@
+//! What the planner knows about a device.
+
+use serde::{Deserialize, Serialize};
+
+/// What sort of device a profile describes, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// A GPU that shares all of the host's memory, as on Apple silicon.
+    Unified,
+    /// A GPU that borrows some of the host's memory.
+    Integrated,
+    /// snugfit's own CPU executor.
+    Cpu,
+    /// A driver that imitates a GPU on the CPU.
+    Software,
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A device's limits and memory, in bytes. The default is what WebGPU guarantees everywhere.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The device's name.
+    pub name: String,
+    /// The sort of device.
+    pub kind: Kind,
+    /// Free device memory, where the driver tells.
+    pub memory: Option<u64>,
+    /// The largest buffer.
+    pub max_buffer: u64,
+    /// The most of a buffer that a kernel can see at once.
+    pub max_binding: u64,
+    /// Available host memory, where it is known.
+    pub host_memory: Option<u64>,
+    /// Memory that the threads of a workgroup can share.
+    pub workgroup_memory: u32,
+    /// Whether kernels can use subgroup operations.
+    pub subgroups: bool,
+    /// Whether the hardware has a dot product of packed bytes.
+    pub integer_dot: bool,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            name: "Default WebGPU limits".into(),
+            kind: Kind::Discrete,
+            memory: None,
+            max_buffer: 256 << 20,
+            max_binding: 128 << 20,
+            host_memory: None,
+            workgroup_memory: 16 << 10,
+            subgroups: false,
+            integer_dot: false,
+        }
+    }
+}
+
+impl Profile {
+    /// The same device, held to default WebGPU limits and no optional feature.
+    #[must_use]
+    pub fn portable(&self) -> Self {
+        let floor = Self::default();
+        Self {
+            name: self.name.clone(),
+            kind: self.kind,
+            memory: self.memory,
+            host_memory: self.host_memory,
+            max_buffer: self.max_buffer.min(floor.max_buffer),
+            max_binding: self.max_binding.min(floor.max_binding),
+            ..floor
+        }
+    }
+}

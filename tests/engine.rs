@@ -1,0 +1,161 @@
+//! Requests and events, on both executors.
+
+mod support;
+
+use std::collections::BTreeMap;
+
+use pollster::block_on;
+use snugfit::synthetic::{Shape, Synthetic};
+use snugfit::{Device, Engine, Error, Event, Finish, Message, Model, Options, Outcome, Plan, Request, Sampling};
+use support::{On, load, logits, random_ids};
+
+const EVERYWHERE: [On; 3] = [On::Cpu, On::Adapter, On::AsGpu];
+const LIVELY: Sampling = Sampling { temperature: 1.0, top_k: 40, top_p: 0.95, min_p: 0.01, repeat_penalty: 1.3 };
+
+/// Its vocabulary is large enough for a random reply seldom to end by itself.
+fn model() -> Model {
+    Synthetic::new(Shape { vocabulary: 3000, ..Shape::TINY }, "Q4_0".parse().unwrap()).model().unwrap()
+}
+
+fn options(context: usize, batch: usize, parallel: usize) -> Options {
+    Options { context: Some(context), batch, parallel, ..Options::default() }
+}
+
+/// The outcomes of requests that are submitted together, in their order.
+fn complete(engine: &mut Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Outcome> {
+    requests.into_iter().for_each(|request| _ = engine.submit(request).unwrap());
+    let mut outcomes = BTreeMap::new();
+    while let Some(event) = block_on(engine.next()).unwrap() {
+        if let Event::Done { request, outcome } = event {
+            assert!(outcomes.insert(request, outcome).is_none());
+        }
+    }
+    outcomes.into_values().collect()
+}
+
+fn greedy(prompt: &[u32], count: usize) -> Request {
+    Request::tokens(prompt).sampling(Sampling::GREEDY).max_tokens(count)
+}
+
+#[test]
+fn greedy_replies_follow_the_logits() {
+    let (model, prompt) = (model(), random_ids(60, 3000, 1));
+    for on in EVERYWHERE {
+        let mut engine = load(&model, on, &options(128, 25, 1));
+        let reply = complete(&mut engine, [greedy(&prompt, 20)]).remove(0);
+        assert_eq!((reply.finish, reply.tokens.len()), (Finish::Length, 20));
+        let rows = logits(&mut engine, &[&prompt[..], &reply.tokens].concat());
+        for (row, &token) in rows[59..].iter().zip(&reply.tokens) {
+            // These rows come from the prefill kernels, which may break a near tie the other way.
+            assert!(row.iter().all(|logit| *logit < row[token as usize] + 0.3), "{on:?}");
+        }
+    }
+}
+
+#[test]
+fn a_reply_is_the_same_alone_and_in_a_crowd_that_does_not_fit() {
+    let model = model();
+    let lengths = [70, 3, 40, 1, 120, 9, 64, 17, 33, 5];
+    let request = |(index, length): (u64, usize)| {
+        Request::tokens(random_ids(length, 3000, index)).sampling(LIVELY).seed(index).max_tokens(200 - length)
+    };
+    for on in EVERYWHERE {
+        let mut engine = load(&model, on, &options(256, 48, 9));
+        let alone: Vec<_> =
+            (0..).zip(lengths).map(|each| complete(&mut engine, [request(each)]).remove(0).tokens).collect();
+        assert!(alone.iter().filter(|tokens| tokens.len() >= 80).count() >= 7);
+        let crowded = complete(&mut engine, (0..).zip(lengths).map(request));
+        assert_eq!(Vec::from_iter(crowded.into_iter().map(|outcome| outcome.tokens)), alone, "{on:?}");
+    }
+}
+
+#[test]
+fn a_cached_prompt_gives_the_reply_of_a_cold_one() {
+    let (model, prompt) = (model(), random_ids(150, 3000, 2));
+    let edited = [&prompt[..100], &random_ids(30, 3000, 3)].concat();
+    let request = |ids: &[u32]| Request::tokens(ids).sampling(LIVELY).seed(5).max_tokens(12);
+    for on in EVERYWHERE {
+        let mut engine = load(&model, on, &options(256, 64, 1));
+        let mut reply = |ids: &[u32]| complete(&mut engine, [request(ids)]).remove(0);
+        let (cold, again, _, resumed) = (reply(&edited), reply(&edited), reply(&prompt), reply(&edited));
+        assert_eq!([cold.cached_tokens, again.cached_tokens, resumed.cached_tokens], [0, 129, 100]);
+        assert_eq!([&again.tokens, &resumed.tokens], [&cold.tokens; 2], "{on:?}");
+    }
+}
+
+#[test]
+fn memory_equals_the_plan_and_no_buffer_is_created_after_load() {
+    let model = model();
+    for on in EVERYWHERE {
+        let mut engine = load(&model, on, &options(512, 64, 3));
+        let (device, host) = (engine.report().device, engine.report().host);
+        let Some(loaded) = engine.allocations() else {
+            assert!(cfg!(target_vendor = "apple"), "only Metal has no allocator report");
+            continue;
+        };
+        let planned = if on == On::Cpu { host.total } else { device.total - device.reserve };
+        // A driver may round each buffer up to its own alignment.
+        assert!((planned..=planned + 256 * loaded.buffers as u64).contains(&loaded.bytes), "{loaded:?} for {planned}");
+        assert!(loaded.reserved <= planned + (24 << 20));
+        for seed in 0..4 {
+            engine.submit(Request::tokens(random_ids(200, 3000, seed)).sampling(LIVELY).max_tokens(40)).unwrap();
+        }
+        // Steps are in flight at each of these looks, so a staging buffer of wgpu's would be alive.
+        while block_on(engine.next()).unwrap().is_some() {
+            assert_eq!(engine.allocations(), Some(loaded));
+        }
+        logits(&mut engine, &[1, 2, 3]);
+        assert_eq!(engine.allocations(), Some(loaded));
+    }
+}
+
+#[test]
+fn replies_end_for_each_reason() {
+    let (model, prompt) = (model(), random_ids(90, 3000, 4));
+    for on in [On::Cpu, On::Adapter] {
+        let mut engine = load(&model, on, &options(100, 32, 1));
+        let outcomes = complete(&mut engine, [greedy(&prompt, 0), greedy(&prompt, 10), greedy(&prompt, 11)]);
+        let ends: Vec<_> = outcomes.iter().map(|outcome| (outcome.finish, outcome.tokens.len())).collect();
+        assert_eq!(ends, [(Finish::Length, 0), (Finish::Length, 10), (Finish::Context, 10)]);
+
+        let tokens = &outcomes[1].tokens;
+        let stop = model.tokenizer().unwrap().decode(&tokens[3..5]);
+        let stopped = complete(&mut engine, [greedy(&prompt, 10).stop(stop)]).remove(0);
+        assert_eq!((stopped.finish, &stopped.tokens[..]), (Finish::Stop, &tokens[..5]));
+
+        let id = engine.submit(greedy(&random_ids(90, 3000, 5), 5)).unwrap();
+        assert_eq!(block_on(engine.next()).unwrap(), Some(Event::Prompt { request: id, done: 32, total: 90 }));
+        engine.cancel(id);
+        let outcomes = complete(&mut engine, [greedy(&prompt, 10)]);
+        assert_eq!((outcomes[0].finish, &outcomes[1].tokens), (Finish::Cancelled, tokens));
+    }
+}
+
+#[test]
+fn refused_requests_leave_the_engine_usable() {
+    let mut engine = load(&model(), On::Cpu, &options(64, 32, 1));
+    let mut refusal = |request| engine.submit(request).unwrap_err();
+    assert!(matches!(refusal(greedy(&[5; 64], 1)), Error::PromptTooLong { prompt: 64, context: 64 }));
+    assert!(refusal(greedy(&[], 1)).to_string().contains("empty"));
+    assert!(refusal(greedy(&[3000], 1)).to_string().contains("no token 3000"));
+    assert!(refusal(greedy(&[5], 1).stop("")).to_string().contains("stop string"));
+    let hot = Sampling { temperature: f32::NAN, ..LIVELY };
+    assert!(refusal(greedy(&[5], 1).sampling(hot)).to_string().contains("temperature"));
+    assert_eq!(complete(&mut engine, [Request::chat(&[Message::user("hi")]).seed(1).max_tokens(3)])[0].tokens.len(), 3);
+}
+
+#[test]
+fn a_plan_for_another_model_or_device_is_refused() {
+    let other = Synthetic::new(Shape::TINY, "F16".parse().unwrap()).model().unwrap();
+    for (planned, profile) in [(&other, Device::cpu().profile().clone()), (&model(), snugfit::Profile::default())] {
+        let plan = Plan::new(planned, &profile, &Options::default()).unwrap();
+        assert!(matches!(block_on(Engine::load(&model(), Device::cpu(), plan, |_| {})), Err(Error::Invalid(_))));
+    }
+}
+
+#[test]
+fn an_engine_can_move_to_another_thread() {
+    let mut engine = load(&model(), On::Adapter, &options(64, 32, 1));
+    let worker = std::thread::spawn(move || complete(&mut engine, [greedy(&[5, 6], 4)]));
+    assert_eq!(worker.join().unwrap()[0].tokens.len(), 4);
+}

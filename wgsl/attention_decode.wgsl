@@ -1,0 +1,107 @@
+// Attention for one token, split over keys so that a single sequence fills the device. Bound by memory.
+//
+// A workgroup takes every SPLITS-th page, for up to four query heads that share a KV head. It scores a page with
+// a thread a key, then sums its values with a thread a unit, in SLICES slices. `attention_merge` joins the splits.
+
+#import lib/attend
+#import lib/reduce
+
+const THREADS = PAGE;
+const SLICES = THREADS / UNITS;
+const BUNDLES = (GROUP + QUERIES - 1) / QUERIES;
+
+var<workgroup> queries: array<vec4f, QUERIES * 2 * UNITS>;
+var<workgroup> weights: array<vec4f, PAGE>;
+var<workgroup> partials: array<mat2x4f, QUERIES * THREADS>;
+
+fn score(base: u32, slot: u32) -> vec4f {
+    var scores = vec4f(0);
+#unroll unit in KEY_UNITS
+    let key = widen(pool[key_at(base, slot, unit)]);
+#unroll q in QUERIES
+    let at = 2 * (q * UNITS + unit);
+    scores[q] = add_dot(add_dot(scores[q], queries[at], key[0]), queries[at + 1], key[1]);
+#end
+#end
+    return scores;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
+    let token = token_at(id.z);
+    if id.x * PAGE > token.position {
+        return;
+    }
+    let head = id.y / BUNDLES;
+    let first_query = (part.first + head) * GROUP + id.y % BUNDLES * QUERIES;
+    let count = min(QUERIES, GROUP - id.y % BUNDLES * QUERIES);
+    for (var i = thread.index; i < QUERIES * 2 * UNITS; i += THREADS) {
+        queries[i] = part.scalar * qkv[(id.z * QKV + first_query * SIZE) / 4 + i % (count * 2 * UNITS)];
+    }
+    // Where this split's results for each query go.
+    let places = (id.z * HEADS + first_query + min(vec4u(0, 1, 2, 3), vec4u(count - 1))) * SPLITS + id.x;
+    var earlier = vec4f(LOWEST);
+    if part.resume != 0 {
+        earlier = vec4f(log_weights[places.x], log_weights[places.y], log_weights[places.z], log_weights[places.w]);
+    }
+    storageBarrier();
+    workgroupBarrier();
+
+    let unit = thread.index % UNITS;
+    let slice = thread.index / UNITS;
+    var peak = earlier;
+    var total = vec4f(0);
+    var sums: array<mat2x4f, QUERIES>;
+    for (var first = id.x * PAGE; first <= token.position; first += SPLITS * PAGE) {
+        let page = page_of(token, first);
+        if page >= part.pages {
+            continue;
+        }
+        let base = page_base(page, head);
+        let last = min(token.position - first, PAGE - 1);
+        let scores = select(vec4f(LOWEST), score(base, min(thread.index, last)), thread.index <= last);
+        let before = peak;
+        peak = max(peak, workgroup_max(thread, scores));
+        let kept = decay(before, peak);
+        let own = weight(scores, peak);
+        weights[thread.index] = own;
+        total = fma(total, kept, own);
+        workgroupBarrier();
+#unroll q in QUERIES
+        sums[q] *= kept[q];
+#end
+        // Four loads are in flight at a time.
+        for (var start = slice; start <= last; start += 4 * SLICES) {
+#unroll i in 4
+            let slot = min(start + i * SLICES, last);
+            let value = widen(pool[value_at(base, slot, unit)]);
+            let w = select(vec4f(0), weights[slot], start + i * SLICES <= last);
+#unroll q in QUERIES
+            sums[q] = mat2x4f(fma(value[0], vec4f(w[q]), sums[q][0]), fma(value[1], vec4f(w[q]), sums[q][1]));
+#end
+#end
+        }
+    }
+
+#unroll q in QUERIES
+    partials[q * THREADS + thread.index] = sums[q];
+#end
+    let carried = weight(earlier, peak);
+    total = workgroup_sum(thread, total) + carried;
+    for (var i = thread.index; i < count * UNITS; i += THREADS) {
+        let q = i / UNITS;
+        let at = 2 * (places[q] * UNITS + i % UNITS);
+        var sum = mat2x4f();
+        if part.resume != 0 {
+            sum = mat2x4f(means[at], means[at + 1]) * carried[q];
+        }
+        for (var s = 0u; s < SLICES; s++) {
+            sum += partials[q * THREADS + s * UNITS + i % UNITS];
+        }
+        means[at] = sum[0] * inverse(total[q]);
+        means[at + 1] = sum[1] * inverse(total[q]);
+        if i % UNITS == 0 {
+            log_weights[places[q]] = log_weight(peak[q], total[q]);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+// Activations as signed bytes, for integer dot products.
+
+// 32 activations: x = scale * q. `sums` adds up the x of each half, for the weights' offsets.
+struct Packed {
+    low: vec4u,
+    high: vec4u,
+    sums: vec2f,
+    scale: f32,
+}
+
+// The largest magnitude, as bits. These order like the floats, with NaN on top, so that a NaN reaches the scale.
+fn peak_bits(x: vec4f) -> u32 {
+    let magnitudes = bitcast<vec4u>(x) & vec4u(0x7fffffff);
+    return max(max(magnitudes.x, magnitudes.y), max(magnitudes.z, magnitudes.w));
+}
+
+fn to_bytes(x: vec4f, peak: f32) -> u32 {
+    return pack4x8snorm(x * (1 / max(peak, 1e-30)));
+}
+
+fn dot16(a: vec4u, b: vec4u) -> i32 {
+    return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
+}

@@ -1,0 +1,82 @@
+// Matrix times 1 to 8 tokens, with the norm before it and the gate or residual after it. Bound by memory.
+//
+// LANES neighbouring threads own neighbouring rows, so together they load whole lines of weights and share every
+// activation. SLICES such teams divide the columns. Each thread owns ROWS rows, and reuses activations across them.
+// The order of a row's sum depends on SLICES and SPAN alone, so every TOKENS gives the same bits.
+
+#import lib/step
+#import lib/weights
+#import lib/input
+#import lib/output
+#import lib/reduce
+#if INTEGER
+#import matvec/integer
+#else
+#import matvec/float
+#end
+
+const THREADS = LANES * SLICES;
+const TILE = LANES * ROWS;
+
+// What a thread multiplies: rows of the shard, rows of the input, and its slice of the columns.
+struct Share {
+    rows: array<u32, ROWS>,
+    inputs: array<u32, TOKENS>,
+    slice: u32,
+}
+
+alias Sums = array<array<f32, ROWS>, TOKENS>;
+
+var<workgroup> partials: array<f32, SLICES * TOKENS * TILE>;
+
+fn total(token: u32, row: u32) -> f32 {
+    var sum = 0.0;
+#unroll slice in SLICES
+    sum += partials[(slice * TOKENS + token) * TILE + row];
+#end
+    return sum;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
+    let count = select(batch.token_count, batch.draw_count, HEAD == 1);
+    let first_token = id.y * TOKENS;
+    let first_row = id.x * TILE;
+    let lane = thread.index % LANES;
+
+    var share: Share;
+    share.slice = select(thread.index / LANES, 0, SLICES == 1);
+#unroll r in ROWS
+    share.rows[r] = min(first_row + r * LANES + lane, last_row());
+#end
+#unroll t in TOKENS
+    share.inputs[t] = min(first_token + t, count - 1);
+#if HEAD
+    share.inputs[t] = batch.draws[share.inputs[t]].row;
+#end
+#end
+
+    let sums = multiply(thread.index, share);
+
+#unroll t in TOKENS
+#if NORM
+    let factor = inverse_rms(workgroup_sum(thread, squares(share.inputs[t], thread.index)));
+#else
+    let factor = 1.0;
+#end
+#unroll r in ROWS
+    partials[(share.slice * TOKENS + t) * TILE + r * LANES + lane] = factor * sums[t][r];
+#end
+#end
+    workgroupBarrier();
+
+    const OUTPUTS = TILE >> PAIRED;
+    for (var i = thread.index; i < TOKENS * OUTPUTS; i += THREADS) {
+        let token = i / OUTPUTS;
+        let column = i % OUTPUTS;
+        let row = select(column, column / 8 * 16 + column % 8, PAIRED == 1);
+        if first_token + token < count {
+            finish(first_token + token, first_row + row, total(token, row), total(token, row + 8 * PAIRED));
+        }
+    }
+}
