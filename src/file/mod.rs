@@ -20,6 +20,8 @@ use std::collections::BTreeMap;
 use folder::{Folder, shard_names};
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use local::{model_name, open};
+#[cfg(test)]
+pub(crate) use metadata::from_json;
 pub(crate) use metadata::{Metadata, Value};
 pub(crate) use source::Source;
 

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::markup::{Hide, Markup};
 use super::template::Compiled;
 use super::tokenizer::check_length;
-use super::vocabulary::{ThinkTags, is_markup};
 use super::{Encoding, Tokenizer, marks};
 use crate::{Error, Result};
 
@@ -86,9 +86,7 @@ impl Tokenizer {
         })?;
         let compiled = template.compile()?;
         let messages = merge_system_messages(messages, &compiled);
-        let tokens = self.vocabulary.added().map(|(_, token)| token);
-        let tokens = tokens.filter(|token| is_markup(token, Some(template.source()))).map(|token| token.text.as_str());
-        let markup = Markup::new(tokens, self.vocabulary.think_tags());
+        let markup = Markup::new(&self.vocabulary, template.source());
         let render = |hide| {
             let marked: Vec<Message> = messages.iter().map(|message| markup.mark(message, hide)).collect();
             compiled.render(&marked)
@@ -96,6 +94,7 @@ impl Tokenizer {
 
         // Marks can change what a template does, so take the safest marking that leaves its text as it was.
         let expected = marks::remove(&render(Hide::Nothing)?);
+        check_length(expected.len())?;
         for hide in [Hide::Openings, Hide::Tokens, Hide::TokensButReasoning] {
             if let Some(marked) = render(hide).ok().filter(|marked| marks::remove(marked) == expected) {
                 return Ok(marked);
@@ -143,71 +142,4 @@ fn keeps_late_system_message(template: &Compiled) -> bool {
         Message::user("c"),
     ];
     template.render(&probe).is_ok_and(|text| text.contains(first) && text.contains(late))
-}
-
-/// How much of a message is marked.
-#[derive(Clone, Copy, PartialEq)]
-enum Hide {
-    Nothing,
-    /// Every character that could open a token, so that no way of cutting and joining the text makes one.
-    Openings,
-    /// Whole tokens, and the start of one at the end of a message.
-    Tokens,
-    /// The same, but for the tags around the assistant's past reasoning, which templates look for in order to drop it.
-    TokensButReasoning,
-}
-
-/// The spellings that only the template may turn into tokens.
-struct Markup<'a> {
-    /// Sorted.
-    tokens: Vec<&'a str>,
-    /// Their first characters.
-    openings: Vec<char>,
-    think: ThinkTags,
-}
-
-impl<'a> Markup<'a> {
-    fn new(tokens: impl Iterator<Item = &'a str>, think: ThinkTags) -> Self {
-        let mut tokens: Vec<&str> = tokens.chain([think.open, think.close]).collect();
-        tokens.sort_unstable();
-        let mut openings: Vec<char> = tokens.iter().filter_map(|token| token.chars().next()).collect();
-        openings.dedup();
-        Self { tokens, openings, think }
-    }
-
-    fn mark(&self, message: &Message, hide: Hide) -> Message {
-        let ThinkTags { open, close } = self.think;
-        let content = message.content.as_str();
-        let spare_reasoning = hide == Hide::TokensButReasoning && message.role == "assistant";
-        let reasoning_end = content.rfind(close).filter(|_| spare_reasoning);
-        let trimmed_length = content.trim_end().len();
-        let content = marks::insert(content, |tail| {
-            let at = content.len() - tail.len();
-            let spared =
-                || reasoning_end.is_some_and(|end| at <= end) && [open, close].iter().any(|tag| tail.starts_with(tag));
-            match hide {
-                Hide::Nothing => false,
-                _ if !tail.starts_with(self.openings.as_slice()) => false,
-                Hide::Openings => true,
-                _ => self.opens_token(&content[at..trimmed_length.max(at)]) && !spared(),
-            }
-        });
-        Message::new(&message.role, content)
-    }
-
-    /// Whether `text` starts with a token, or is itself the start of one.
-    fn opens_token(&self, text: &str) -> bool {
-        let mut candidates = self.tokens.as_slice();
-        for (index, byte) in text.bytes().enumerate() {
-            let start = candidates.partition_point(|token| token.as_bytes().get(index) < Some(&byte));
-            let end = candidates.partition_point(|token| token.as_bytes().get(index) <= Some(&byte));
-            candidates = &candidates[start..end];
-            match candidates.first() {
-                None => return false,
-                Some(token) if token.len() == index + 1 => return true,
-                Some(_) => {}
-            }
-        }
-        true
-    }
 }

@@ -9,7 +9,9 @@ use tokenizers::vocab::{AddedToken, AddedVocabulary};
 
 use super::splits::Splits;
 use super::template::Template;
-use super::vocabulary::{Added, Alphabet, SENTENCEPIECE_SPACE, Vocabulary, check_size, damaged, is_end_of_turn};
+use super::vocabulary::{
+    Added, Alphabet, SENTENCEPIECE_SPACE, Vocabulary, check_size, damaged, is_end_of_turn, is_tag,
+};
 use super::{Tokenizer, marks};
 use crate::file::{Metadata, Value};
 use crate::{Error, Result};
@@ -110,7 +112,17 @@ impl<'a> Source<'a> {
         let mut kinds: Vec<Kind> = tokens.iter().enumerate().map(kind).collect();
         while kinds.pop_if(|kind| *kind == Kind::Unused).is_some() {}
         check_size(kinds.len() as u64)?;
-        Ok(Self { metadata, tokens: &tokens[..kinds.len()], kinds })
+
+        let mut source = Self { metadata, tokens: &tokens[..kinds.len()], kinds };
+        // A token with a role is a control token whatever its type, as is SentencePiece's own EOS beside a newer one.
+        let roles = ["bos", "eos", "eot", "eom"].map(|role| source.id(role));
+        let own_eos = tokens.get(2).filter(|token| *token == "</s>").and(Some(2));
+        for id in roles.into_iter().chain([own_eos]).flatten() {
+            if let Some(kind) = source.kinds.get_mut(id as usize).filter(|_| is_tag(&tokens[id as usize])) {
+                *kind = Kind::Control;
+            }
+        }
+        Ok(source)
     }
 
     fn get(&self, key: &str) -> Option<&'a Value> {

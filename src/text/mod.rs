@@ -4,10 +4,13 @@ mod chat;
 mod gguf;
 mod json;
 mod marks;
+mod markup;
 mod python;
 mod reply;
 mod splits;
 mod template;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod vocabulary;
 

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
+use super::marks;
+
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
@@ -104,7 +106,7 @@ impl Json {
 
     fn string(&mut self, text: &str) -> std::fmt::Result {
         for character in serde_json::Value::from(text).to_string().chars() {
-            if self.ensure_ascii && character > '~' {
+            if self.ensure_ascii && character > '~' && !marks::CHARACTERS.contains(&character) {
                 character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(self.text, "\\u{unit:04x}"))?;
             } else {
                 self.text.push(character);

@@ -39,8 +39,8 @@ pub(crate) struct Reply {
     /// Apply to the answer alone: a stop such as a newline must not end the reasoning before it.
     stops: Vec<String>,
     tags: ThinkTags,
+    /// Where a tag has a token, the same letters spelled out are only a quotation.
     open_id: Option<u32>,
-    /// Where a token closes the block, the same letters spelled out are only a quotation.
     close_id: Option<u32>,
     stage: Stage,
     /// The start of a character.
@@ -117,7 +117,7 @@ impl Reply {
             match self.stage {
                 Stage::Start => {
                     let text = self.held.trim_start();
-                    match text.strip_prefix(self.tags.open) {
+                    match text.strip_prefix(self.tags.open).filter(|_| self.open_id.is_none()) {
                         Some(rest) => self.enter(Stage::Reasoning, self.held.len() - rest.len()),
                         None if !end && self.tags.open.starts_with(text) => return,
                         None => self.stage = Stage::Answer,

@@ -9,7 +9,7 @@ use super::{Message, marks, python};
 use crate::{Error, Result};
 
 /// One unit pays for an instruction or for 64 bytes of text, so this bounds both time and memory.
-const FUEL: u64 = 20_000_000;
+const FUEL: u64 = 10_000_000;
 
 /// A chat template. It is compiled when used, so a model with a broken one still continues plain text.
 pub(super) struct Template {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::{Error, Result};
 
 /// The most tokens in a vocabulary: sixteen times the largest in use.
-pub(super) const MAX_TOKENS: usize = 1 << 22;
+const MAX_TOKENS: usize = 1 << 22;
 
 /// Stands for a space in SentencePiece vocabularies.
 pub(super) const SENTENCEPIECE_SPACE: &str = "▁";
@@ -128,18 +128,21 @@ pub(super) fn is_end_of_turn(spelling: &str) -> bool {
     spelling.starts_with('<') && END_OF_TURN.contains(&spelling)
 }
 
+pub(super) fn is_tag(spelling: &str) -> bool {
+    spelling.starts_with(['<', '[']) && spelling.ends_with(['>', ']'])
+}
+
 /// Whether an added token structures a conversation, so that only the template may make it. The others
 /// (runs of spaces, HTML tags, extra words) are text wherever they stand.
 pub(super) fn is_markup(token: &Added, template: Option<&str>) -> bool {
     let text = token.text.as_str();
-    let is_tag = text.starts_with(['<', '[']) && text.ends_with(['>', ']']);
     let is_structural = || {
         text.contains(['|', '｜'])
             || is_end_of_turn(text)
             || THINK_TAGS.iter().any(|tags| text == tags.open || text == tags.close)
             || template.is_some_and(|template| template.contains(text))
     };
-    token.control || is_tag && is_structural()
+    token.control || is_tag(text) && is_structural()
 }
 
 pub(super) fn check_size(tokens: u64) -> Result<()> {

@@ -1,0 +1,70 @@
+//! The references here are recorded from llama.cpp, tokenizers and transformers by tests/peer/record_text.py.
+
+mod chat;
+mod reply;
+mod tokenizer;
+
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+use super::{Encoding, Files, Tokenizer};
+use crate::Result;
+
+static RECORD: LazyLock<Value> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../../../tests/data/text.json")).unwrap());
+
+const TEXT_ONLY: Encoding = Encoding { bos: false, special: false };
+const SPECIAL: Encoding = Encoding { bos: false, special: true };
+
+fn recorded<T: serde::de::DeserializeOwned>(value: &Value) -> T {
+    T::deserialize(value).unwrap()
+}
+
+/// A recorded vocabulary as GGUF metadata, with some `tokenizer.ggml.*` keys replaced.
+fn try_gguf(model: &str, keys: Value, template: Option<&str>) -> Result<Tokenizer> {
+    let mut ggml = RECORD["vocabularies"][model].clone();
+    ggml.as_object_mut().unwrap().extend(recorded::<serde_json::Map<_, _>>(&keys));
+    let metadata = json!({ "tokenizer": { "ggml": ggml, "chat_template": template } });
+    Tokenizer::from_gguf(&crate::file::from_json(&metadata.to_string()).unwrap())
+}
+
+fn gguf(model: &str, keys: Value) -> Tokenizer {
+    try_gguf(model, keys, None).unwrap()
+}
+
+fn folder(style: &str, template: Option<&str>) -> Files {
+    Files {
+        tokenizer: RECORD["folders"][style]["tokenizer"].to_string(),
+        tokenizer_config: Some(json!({ "bos_token": "<s>", "eos_token": { "content": "</s>" } }).to_string()),
+        chat_template: template.map(String::from),
+        ..Files::default()
+    }
+}
+
+/// One tokenizer of each kind.
+fn every_kind(template: Option<&str>) -> [Tokenizer; 5] {
+    [
+        try_gguf("gpt2", json!({ "pre": "llama-bpe" }), template),
+        try_gguf("llama", json!({}), template),
+        Tokenizer::from_files(&folder("byte-level", template)),
+        Tokenizer::from_files(&folder("metaspace", template)),
+        Tokenizer::from_files(&folder("prepend", template)),
+    ]
+    .map(Result::unwrap)
+}
+
+fn id(tokenizer: &Tokenizer, added: &str) -> u32 {
+    tokenizer.vocabulary.find_added(added).unwrap()
+}
+
+/// Up to `most` of `parts`, joined.
+fn mix(random: &mut fastrand::Rng, parts: &[&str], most: usize) -> String {
+    (0..random.usize(..=most)).map(|_| parts[random.usize(..parts.len())]).collect()
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T>, phrases: &[&str]) {
+    let message = result.unwrap_err().to_string();
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
+}

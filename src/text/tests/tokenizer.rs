@@ -1,0 +1,173 @@
+use super::*;
+use crate::text::splits::Splits;
+
+#[test]
+fn gguf_vocabularies_match_llama_cpp() {
+    let text: String = recorded(&RECORD["text"]);
+    let mut unchecked: Vec<&str> = Splits::names().collect();
+    for case in RECORD["gguf"].as_array().unwrap() {
+        let text = text.replace(|character| case["omit"].as_str().unwrap().contains(character), "");
+        for keys in case["settings"].as_array().unwrap() {
+            let tokenizer = gguf(case["model"].as_str().unwrap(), keys.clone());
+            let ids = tokenizer.encode(&text, Encoding { bos: true, special: case["special"] == true }).unwrap();
+            assert_eq!(ids, recorded::<Vec<u32>>(&case["ids"]), "{} with {keys}", case["model"]);
+            unchecked.retain(|name| keys["pre"] != *name);
+        }
+    }
+    assert!(unchecked.is_empty(), "record these too: {unchecked:?}");
+}
+
+#[test]
+fn folders_match_python_tokenizers() {
+    let text: String = recorded(&RECORD["text"]);
+    for (style, case) in RECORD["folders"].as_object().unwrap() {
+        let tokenizer = Tokenizer::from_files(&folder(style, None)).unwrap();
+        let ids = tokenizer.encode(&text, Encoding { bos: true, special: true }).unwrap();
+        assert_eq!(ids, recorded::<Vec<u32>>(&case["ids"]), "{style}");
+    }
+}
+
+#[test]
+fn any_text_decodes_to_itself() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let parts = [
+        " ",
+        "  ",
+        "\r\n",
+        "\0",
+        "\u{ad}",
+        "\u{7f}",
+        "<s>",
+        "<|im_end|>",
+        "<0x41>",
+        "\u{fdd0}",
+        "\u{fdd1}",
+        "\u{fdd2}",
+    ];
+    for tokenizer in [gguf("gpt2", json!({})), gguf("llama", json!({}))] {
+        for _ in 0..500 {
+            let noise = String::from_iter([random.char(..), random.char(..), random.char(..'\u{180}')]);
+            let text = mix(&mut random, &parts, 6) + &noise + &mix(&mut random, &parts, 6);
+            assert_eq!(tokenizer.decode(&tokenizer.encode(&text, Encoding::default()).unwrap()), text);
+        }
+    }
+}
+
+#[test]
+fn control_tokens_are_read_only_on_request() {
+    for tokenizer in every_kind(None) {
+        let end = id(&tokenizer, "<|im_end|>");
+        assert_eq!(tokenizer.encode("<|im_end|>", SPECIAL).unwrap(), [end]);
+        assert_eq!(tokenizer.decode(&tokenizer.encode("<|im_end|>", TEXT_ONLY).unwrap()), "<|im_end|>");
+        assert_eq!(tokenizer.decode(&[end, u32::MAX, tokenizer.len() as u32]), "");
+        assert_eq!(tokenizer.encode("<s>", Encoding { bos: true, special: true }).unwrap(), [1]);
+    }
+}
+
+#[test]
+fn long_runs_encode_and_endless_text_is_refused() {
+    let names = ["default", "smollm", "llama-bpe", "tekken", "deepseek-llm", "deepseek-coder", "deepseek-v3", "viking"];
+    for tokenizer in names.map(|name| gguf("gpt2", json!({ "pre": name }))).iter().chain([&gguf("llama", json!({}))]) {
+        for unit in ["a", " ", "\n", "7"] {
+            let text = unit.repeat(100_000) + "x";
+            assert!(tokenizer.decode(&tokenizer.encode(&text, TEXT_ONLY).unwrap()) == text, "{unit:?}");
+        }
+        assert_refused(tokenizer.encode(&"a".repeat((16 << 20) + 1), TEXT_ONLY), &["16777217", "16.0 MiB"]);
+    }
+}
+
+#[test]
+fn the_whole_set_of_stops_is_known() {
+    let stops = |tokenizer: &Tokenizer| (0..600).filter(|&id| tokenizer.is_stop(id)).collect::<Vec<_>>();
+    assert_eq!(stops(&gguf("gpt2", json!({ "eot_token_id": 70, "eom_token_id": 71 }))), [2, 4, 70, 71]);
+
+    let files = Files {
+        config: Some(r#"{"eos_token_id": 80}"#.into()),
+        generation_config: Some(r#"{"eos_token_id": [81, 82]}"#.into()),
+        ..folder("byte-level", None)
+    };
+    assert_eq!(stops(&Tokenizer::from_files(&files).unwrap()), [2, 4, 80, 81, 82]);
+
+    let tokens = ["<unk>", "<bos>", "<eos>", "</s>", "<|end|>", "<|return|>"];
+    let keys = json!({ "tokens": tokens, "token_type": [2, 1, 1, 4, 3, 1] });
+    assert_eq!(stops(&gguf("llama", keys)), [2, 5], "neither the HTML tag nor the end of a message within a turn");
+}
+
+#[test]
+fn trailing_padding_is_not_counted() {
+    let tokens = ["<unk>", "<s>", "</s>", "gap", "a", "[PAD5]", "spare", "[PAD7]"];
+    assert_eq!(gguf("llama", json!({ "tokens": tokens, "token_type": [2, 3, 3, 5, 1, 1, 5, 4] })).len(), 5);
+}
+
+#[test]
+fn tokens_with_a_role_need_no_type() {
+    let tokenizer = gguf("llama", json!({ "token_type": null, "scores": null }));
+    assert_eq!(tokenizer.encode("<s></s><|im_end|>", SPECIAL).unwrap(), [1, 2, 4]);
+}
+
+#[test]
+fn a_folder_s_settings_decide_on_bos_and_the_template() {
+    let open = |settings: Value| {
+        let special_tokens_map = Some(r#"{"bos_token": "<|im_start|>"}"#.into());
+        let files =
+            Files { tokenizer_config: Some(settings.to_string()), special_tokens_map, ..folder("metaspace", None) };
+        Tokenizer::from_files(&files).unwrap()
+    };
+    assert_eq!(open(json!({})).bos(), Some(1));
+    assert_eq!(open(json!({ "add_bos_token": false })).bos(), None);
+    assert_eq!(open(json!({ "add_bos_token": true })).bos(), Some(3));
+
+    let list = json!([{ "name": "tool_use", "template": "no" }, { "name": "default", "template": "{{ bos_token }}" }]);
+    let text = open(json!({ "chat_template": list })).render_chat(&[crate::Message::user("")]);
+    assert_eq!(text.unwrap(), "<|im_start|>");
+}
+
+#[test]
+fn unknown_and_damaged_gguf_vocabularies_are_named() {
+    let refused = |model, keys, phrases: &[&str]| assert_refused(try_gguf(model, keys, None), phrases);
+    refused("gpt2", json!({ "model": "bert" }), &["\"bert\"", "gpt2", "llama"]);
+    refused("gpt2", json!({ "pre": "novel" }), &["\"novel\"", "smollm", "tekken"]);
+    refused("gpt2", json!({ "tokens": null }), &["tokens is missing"]);
+    refused("gpt2", json!({ "merges": null }), &["merges is missing"]);
+    refused("gpt2", json!({ "merges": ["ab"] }), &["\"ab\" is not a pair"]);
+    refused("gpt2", json!({ "merges": ["absent b"] }), &["damaged", "absent"]);
+    refused("gpt2", json!({ "token_type": [1] }), &["a type for each"]);
+    refused("llama", json!({ "scores": [0.5] }), &["a score for each"]);
+    refused("llama", json!({ "tokens": ["[PAD0]"], "token_type": null }), &["0 tokens"]);
+    assert_eq!(gguf("gpt2", json!({ "bos_token_id": u32::MAX, "add_bos_token": true })).bos(), None);
+}
+
+#[test]
+fn unknown_and_damaged_folders_are_named() {
+    let open = |tokenizer: &str| Tokenizer::from_files(&Files { tokenizer: tokenizer.into(), ..Files::default() });
+    let with = |pointer, value| {
+        let mut document = RECORD["folders"]["byte-level"]["tokenizer"].clone();
+        *document.pointer_mut(pointer).unwrap() = value;
+        open(&document.to_string())
+    };
+    assert_refused(open("<html>"), &["tokenizer.json is not JSON"]);
+    assert_refused(open("[]"), &["tokenizer.json"]);
+    assert_refused(with("/model/type", json!("WordPiece")), &["WordPiece", "BPE is supported"]);
+    assert_refused(with("/model/vocab/a", json!(4_000_000_000u32)), &["4000000001 tokens"]);
+    assert_refused(with("/added_tokens", json!([7])), &["tokenizer.json"]);
+}
+
+#[test]
+fn scrambled_vocabularies_never_panic() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let parts = ["a", "b", " ", "▁", "Ġ", "é", "<s>", "<0x41>", "\u{fdd0}"];
+    let mut loaded = 0;
+    for round in 0..200 {
+        let tokens: Vec<String> =
+            (0..random.usize(1..12)).map(|_| mix(&mut random, &parts[..2 + round % 8], 2)).collect();
+        let types: Vec<u8> = tokens.iter().map(|_| random.u8(..12).saturating_sub(5)).collect();
+        let merge = [0; 2].map(|_| tokens[random.usize(..tokens.len())].as_str()).join(" ");
+        let keys = json!({ "tokens": tokens, "token_type": types, "merges": [merge], "pre": "gpt-2" });
+        for tokenizer in ["gpt2", "llama"].iter().filter_map(|model| try_gguf(model, keys.clone(), None).ok()) {
+            let ids = tokenizer.encode(&mix(&mut random, &parts, 20), SPECIAL).unwrap();
+            assert!(ids.iter().all(|&id| (id as usize) < tokenizer.len()), "{keys}");
+            loaded += 1;
+        }
+    }
+    assert!(loaded > 100, "{loaded}");
+}
