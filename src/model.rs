@@ -101,13 +101,18 @@ impl Model {
         })
     }
 
+    /// Whether some of the weights were not on this machine when the model was opened.
+    pub fn is_remote(&self) -> bool {
+        self.checkpoint.sources.iter().any(Source::is_remote)
+    }
+
     /// Fetches the weights of a hub model into the cache, resuming an earlier attempt, and calls `progress` with the
     /// bytes done and their total. Loading does this by itself. For a local or cached model nothing happens.
     ///
     /// # Errors
     /// If the download fails, or the model could not be run once it is here.
     pub async fn download(&self, progress: impl FnMut(u64, u64)) -> Result<()> {
-        if self.checkpoint.sources.iter().any(Source::is_remote) {
+        if self.is_remote() {
             self.graph()?;
         }
         self.checkpoint.download(progress).map(drop)

@@ -19,7 +19,7 @@ pub(crate) use shard::pieces;
 use self::memory::Memory;
 use self::program::{Layout, Purpose, total};
 use crate::error::{Alternative, Bytes, Error, Result};
-use crate::graph::Graph;
+use crate::graph::{Graph, Op, Weight, WeightId};
 use crate::kernel::Target;
 use crate::model::Model;
 use crate::profile::{Kind, Profile};
@@ -107,6 +107,20 @@ impl Plan {
     /// The most tokens in one step.
     pub fn batch(&self) -> usize {
         self.sizes.batch
+    }
+
+    /// The bytes that a step which draws a token cannot avoid reading: each weight once, and `tokens` tokens of
+    /// the cache. Over the device's bandwidth, this is the least time that the step can take.
+    pub fn step_bytes(&self, tokens: usize) -> u64 {
+        let graph = &self.graph;
+        let only_looked_up = |id: WeightId| {
+            id != graph.head.matrix.weight
+                && graph.ops.iter().any(|op| matches!(op, Op::Embed { table, .. } if *table == id))
+        };
+        let read = graph.weights.iter().enumerate().filter(|&(id, _)| !only_looked_up(WeightId(id)));
+        let weights = read.map(|(_, Weight { tensor, format })| format.bytes(tensor.rows as u64 * tensor.cols as u64));
+        let pages: u64 = graph.caches.iter().map(|&heads| shard::page_bytes(heads) * heads.kv_heads as u64).sum();
+        weights.sum::<u64>() + pages / PAGE as u64 * tokens.min(self.sizes.context) as u64
     }
 
     pub(crate) fn of_graph(mut graph: Graph, trained: usize, profile: &Profile, options: &Options) -> Result<Self> {

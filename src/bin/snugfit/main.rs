@@ -1,0 +1,72 @@
+//! The `snugfit` command. Each subcommand has a file; `options`, `input`, `output` and `progress` are shared.
+
+mod bench;
+mod chat;
+mod devices;
+mod doctor;
+mod input;
+mod options;
+mod output;
+mod plan;
+mod progress;
+mod reply;
+mod run;
+mod score;
+mod tokenize;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  snugfit run HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"
+  snugfit run model.gguf
+  snugfit plan model.gguf -c 16384 --memory 8GiB";
+
+/// Runs language models on any GPU, inside a memory plan
+#[derive(Parser)]
+#[command(name = "snugfit", version, after_help = EXAMPLES, max_term_width = 110, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt, or chat in the terminal
+    Run(run::Args),
+    /// Show where every byte would go, without loading or downloading the weights
+    Plan(plan::Args),
+    /// Measure the speed of reading a prompt and of generating, by llama-bench's method
+    Bench(bench::Args),
+    /// Measure perplexity on a text, or write the logits of given token ids
+    Score(score::Args),
+    /// Print the token ids of standard input
+    Tokenize(tokenize::Args),
+    /// List the GPUs, with their memory and limits
+    Devices(devices::Args),
+    /// Check every kernel against the CPU, and print a report fit for a bug report
+    Doctor(doctor::Args),
+}
+
+fn main() -> ExitCode {
+    let result = pollster::block_on(async {
+        match Cli::parse().command {
+            Command::Run(args) => run::main(args).await,
+            Command::Plan(args) => plan::main(args).await,
+            Command::Bench(args) => bench::main(args).await,
+            Command::Score(args) => score::main(args).await,
+            Command::Tokenize(args) => tokenize::main(args).await,
+            Command::Devices(args) => devices::main(args).await,
+            Command::Doctor(args) => doctor::main(args).await,
+        }
+    });
+    match result {
+        Err(error) if !output::is_unread(&error) => {
+            output::error(&error);
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

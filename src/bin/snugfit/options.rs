@@ -1,0 +1,172 @@
+//! The arguments that several commands share.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use snugfit::{Device, Error, Format, Model, Options, Result};
+
+use crate::devices;
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A GGUF file, a folder with safetensors, or a Hugging Face id: owner/repo[:QUANT]
+    #[arg(value_name = "MODEL", required_unless_present = "flagged")]
+    pub positional: Option<PathBuf>,
+    /// Another way to give MODEL
+    #[arg(short = 'm', long = "model", value_name = "MODEL")]
+    pub flagged: Option<PathBuf>,
+}
+
+impl ModelArgs {
+    pub async fn open(&self) -> Result<Model> {
+        match (&self.positional, &self.flagged) {
+            (Some(spec), None) | (None, Some(spec)) => Model::open(spec).await,
+            _ => Err(Error::Invalid("the model is given twice\n  give either MODEL or -m".into())),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device and memory")]
+pub struct PlanArgs {
+    /// auto (a real GPU, else the CPU), gpu (software adapters too), cpu, or a number from `snugfit devices`
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+    /// Tokens of context, shared by parallel requests [default: the model's own, up to 8192 and as far as it fits]
+    #[arg(short, long, alias = "ctx-size", value_name = "N")]
+    pub context: Option<usize>,
+    /// The most tokens in one step; lowered to fit
+    #[arg(short, long, aliases = ["batch-size", "ubatch-size"], value_name = "N", default_value_t = Options::default().batch)]
+    batch: usize,
+    /// Requests that run at once
+    #[arg(long, value_name = "N", default_value_t = Options::default().parallel)]
+    parallel: usize,
+    /// CPU threads [default: one a physical core]
+    #[arg(short, long, value_name = "N")]
+    pub threads: Option<usize>,
+    /// Precision of the KV cache; only f16 so far
+    #[arg(long = "kv", value_name = "TYPE", default_value = "f16", value_parser = kv)]
+    _kv: Format,
+    /// Memory budget, the driver's reserve included, such as 6GiB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<u64>,
+    /// Lower the GPU's binding limit
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    max_binding: Option<u64>,
+    /// Use only default WebGPU limits, and no optional feature
+    #[arg(long)]
+    portable: bool,
+    /// Quantize float weights while loading: q8_0 or q4_0
+    #[arg(long, value_name = "TYPE", value_parser = quantize)]
+    quantize: Option<Format>,
+}
+
+impl PlanArgs {
+    pub fn options(&self) -> Options {
+        let Self { context, batch, parallel, threads, memory, max_binding, portable, quantize, .. } = *self;
+        Options { context, batch, parallel, threads, memory, max_binding, portable, quantize }
+    }
+
+    /// The options for a job of a known length, which is the context unless `-c` gives a longer one.
+    pub fn options_for(&self, tokens: usize) -> Result<Options> {
+        match self.context.unwrap_or(tokens) {
+            context if context >= tokens => Ok(Options { context: Some(context), ..self.options() }),
+            context => Err(Error::Invalid(format!(
+                "{tokens} tokens do not fit a context of {context}\n  raise -c, or leave it out"
+            ))),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum DeviceChoice {
+    Auto,
+    Gpu,
+    Cpu,
+    Index(usize),
+}
+
+impl DeviceChoice {
+    pub async fn find(self) -> Result<Device> {
+        match self {
+            Self::Auto => Device::best().await,
+            Self::Gpu => Device::gpu().await,
+            Self::Cpu => Ok(Device::cpu()),
+            Self::Index(index) => devices::adapters().await.into_iter().nth(index).ok_or_else(|| {
+                Error::Invalid(format!("there is no device {index}\n  `snugfit devices` lists those that there are"))
+            }),
+        }
+    }
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "gpu" => Ok(Self::Gpu),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Err("this build has no CUDA path\n  --device gpu runs NVIDIA cards through Vulkan or DX12"),
+            _ => text.parse().map(Self::Index).map_err(|_| "use auto, gpu, cpu or a number from `snugfit devices`"),
+        }
+    }
+}
+
+/// A number that can be left open with -1, as in llama.cpp.
+#[derive(Clone, Copy)]
+pub struct OrOpen<T>(pub Option<T>);
+
+impl<T: FromStr> FromStr for OrOpen<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        (text != "-1").then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+fn kv(text: &str) -> Result<Format, &'static str> {
+    text.eq_ignore_ascii_case("f16")
+        .then_some(Format::F16)
+        .ok_or("this version keeps the KV cache in f16 only\n  to save memory, lower -c")
+}
+
+fn quantize(text: &str) -> Result<Format, &'static str> {
+    [Format::Q8_0, Format::Q4_0]
+        .into_iter()
+        .find(|each| each.name().eq_ignore_ascii_case(text))
+        .ok_or("use q8_0 or q4_0")
+}
+
+/// Bytes. `G`, `GB` and `GiB` are all 2^30, as they are on a graphics card's box.
+fn size(text: &str) -> Result<u64, &'static str> {
+    const ADVICE: &str = "give a size such as 6GiB, 6.5G or 512MiB";
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = match unit {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 1,
+        "m" | "mb" | "mib" => 2,
+        "g" | "gb" | "gib" => 3,
+        "t" | "tb" | "tib" => 4,
+        _ => return Err(ADVICE),
+    };
+    let bytes = number.trim_end().parse::<f64>().map_err(|_| ADVICE)? * 1024f64.powi(power);
+    (1.0..u64::MAX as f64).contains(&bytes).then_some(bytes as u64).ok_or(ADVICE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for text in ["6GiB", "6G", "6144MiB", "6 gb", "6.0g", "6291456K", "6442450944"] {
+            assert_eq!(size(text), Ok(6 << 30), "{text}");
+        }
+        assert_eq!(size("6.5gb"), Ok(13 << 29));
+        for text in ["", "G", "0", "-1G", "6,5G", "6 gigs", "nan", "inf", "1e3", "99999999999T", "6é"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+}
