@@ -54,6 +54,25 @@ impl Folder {
         self.piping("", line)
     }
 
+    /// What a terminal shows of a command, when `typed` is typed and then Ctrl-D. `script` is part of util-linux.
+    #[cfg(target_os = "linux")]
+    fn on_terminal(&self, typed: &str, line: &str) -> String {
+        self.write("typed.txt", typed);
+        let output = Command::new("script")
+            .args(["--quiet", "--return", "--command", &format!("\"$SNUGFIT\" {line}"), "/dev/null"])
+            .envs([
+                ("SNUGFIT", env!("CARGO_BIN_EXE_snugfit")),
+                ("SHELL", "/bin/sh"),
+                ("TERM", "dumb"),
+                ("NO_COLOR", "1"),
+            ])
+            .current_dir(self.0.path())
+            .stdin(File::open(self.0.path().join("typed.txt")).unwrap())
+            .output()
+            .expect("this test needs `script`, from util-linux");
+        Ran::of(line, output).ok().replace("\r\n", "\n")
+    }
+
     /// The logits that `score` writes for `ids`, a row each.
     fn logits(&self, ids: &[u32], options: &str) -> Vec<Vec<f32>> {
         let list: Vec<String> = ids.iter().map(u32::to_string).collect();
@@ -133,7 +152,7 @@ fn a_seed_repeats_a_reply_and_a_stop_string_ends_it() {
     for device in DEVICES {
         let reply = |options: &str| folder.run(&format!("run tiny.gguf hello --raw -n 12 --device {device} {options}"));
         let first = reply("--seed 1");
-        let text = first.says("tiny.gguf on ").says("reply: 12 tokens").ok();
+        let text = first.says("tiny on ").says("reply: 12 tokens").ok();
         assert_eq!(reply("--seed 1").ok(), text);
         assert_ne!(reply("--seed 2").ok(), text);
         let stop = text.chars().skip(3).find(char::is_ascii_lowercase).unwrap();
@@ -199,6 +218,44 @@ fn the_end_of_the_context_is_never_silent() {
         refused.fails("42 tokens").says("context of 16").says("-c");
         assert!(device == "cpu" || refused.stderr.starts_with("error"), "a slow load came first: {}", refused.stderr);
     }
+}
+
+#[test]
+fn reasoning_stays_off_stdout() {
+    let folder = Folder::new();
+    // The template now opens a think block, which random weights never close.
+    let mut file = folder.read("tiny.gguf");
+    let at = file.windows(10).position(|window| window == b"assistant:").unwrap();
+    file[at..at + 10].copy_from_slice(b"   <think>");
+    folder.write("tiny.gguf", file);
+    let ran = folder.run("run tiny.gguf hello --device cpu --temp 0 -n 16");
+    assert_eq!(ran.says("reply: 16 tokens").ok(), "");
+    assert!(ran.stderr.lines().count() > 2, "no reasoning between the summary and the speed: {}", ran.stderr);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_chat_remembers_forgets_and_outlives_a_long_message() {
+    let typed = format!("hello\n{}\nagain\n/clear\nhello\n", "7".repeat(200));
+    let shown = Folder::new().on_terminal(&typed, "run tiny.gguf --device cpu -c 128 --temp 0 -n 4");
+    let (before, after) = shown.split_once("the context holds 128").expect(&shown);
+    let prompts = |text: &str| -> Vec<usize> {
+        let figures = text.split("prompt: ").skip(1).map(|rest| rest.split(';').next().unwrap().split([' ', '(']));
+        figures.map(|words| words.filter_map(|word| word.parse::<usize>().ok()).sum()).collect()
+    };
+    let (&[first], &[second, cleared]) = (&prompts(before)[..], &prompts(after)[..]) else { panic!("{shown}") };
+    assert!(second > 2 * first && cleared == first, "{shown}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_reply_cannot_drive_a_terminal_and_reaches_a_pipe_exactly() {
+    let (folder, line) =
+        (Folder::new(), "run tiny.gguf hello --raw --device cpu --temp 100 --top-k 0 --min-p 0 -n 200 -s 1");
+    let has_controls = |text: &str| text.contains(|each: char| each.is_control() && !"\n\t".contains(each));
+    assert!(has_controls(folder.run(line).ok()));
+    let shown = folder.on_terminal("", line);
+    assert!(!has_controls(&shown) && shown.contains(|each| ('␀'..='␟').contains(&each)), "{shown:?}");
 }
 
 #[test]

@@ -212,9 +212,9 @@ fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
 }
 
 fn report(setup: &Setup, tests: &[Test]) -> String {
-    let mut heading = format!("{} on {}, {}", setup.model, setup.device, setup.driver);
+    let mut heading = format!("{} on {}\n{}", setup.model, setup.device, setup.driver);
     if let Some(bandwidth) = setup.bandwidth {
-        heading += &format!("\nMeasured bandwidth: {} GB/s", giga(bandwidth));
+        heading += &format!("; measured bandwidth {} GB/s", giga(bandwidth));
     }
     if setup.device_kind == Kind::Software {
         heading += "\nThis is a software adapter: its speed says nothing about a GPU's.";

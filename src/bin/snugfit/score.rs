@@ -136,7 +136,7 @@ async fn logits(args: &Args, model: &Model, path: &Path) -> Result<()> {
         written.map_err(Error::io(format!("cannot write {}", path.display())))
     })
     .await?;
-    output::status(format_args!("wrote {} rows of {} logits to {}", shape[0], shape[1], path.display()));
+    output::status(format_args!("wrote logits of shape {shape:?} to {}", path.display()));
     if args.json { output::json(&json!({"logits": path.to_string_lossy(), "shape": shape})) } else { Ok(()) }
 }
 
