@@ -62,3 +62,13 @@ impl Kernel {
         format!("{}{format}{}", self.source, if self.constant("INTEGER") == 1 { " integer" } else { "" })
     }
 }
+
+/// The label, with the constants that shape the work.
+impl std::fmt::Display for Kernel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let shaping = ["COLS", "SIZE", "NORM", "PAIRED", "LANES", "SLICES", "TEAMS", "ROWS", "TOKENS"];
+        f.write_str(&self.label())?;
+        let mut shown = shaping.into_iter().map(|name| (name, self.constant(name))).filter(|(_, value)| *value > 0);
+        shown.try_for_each(|(name, value)| write!(f, " {}={value}", name.to_lowercase()))
+    }
+}

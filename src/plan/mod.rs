@@ -123,6 +123,11 @@ impl Plan {
         weights.sum::<u64>() + pages / PAGE as u64 * tokens.min(self.sizes.context) as u64
     }
 
+    /// The name and the complete WGSL of each kernel variant that the plan runs; none on the CPU.
+    pub fn shaders(&self) -> impl Iterator<Item = (String, String)> {
+        self.layout.iter().flat_map(|layout| &layout.kernels).map(|kernel| (kernel.to_string(), kernel.wgsl()))
+    }
+
     pub(crate) fn of_graph(mut graph: Graph, trained: usize, profile: &Profile, options: &Options) -> Result<Self> {
         options.validate()?;
         options.quantize.into_iter().for_each(|format| graph.quantize(format));
