@@ -27,14 +27,23 @@ struct Share {
 
 alias Sums = array<array<f32, ROWS>, TOKENS>;
 
-var<workgroup> partials: array<f32, SLICES * TOKENS * TILE>;
+// What it comes to: its part of each dot product, and of each input's sum of squares.
+struct Products {
+    sums: Sums,
+    squares: array<f32, TOKENS>,
+}
+
+// [token, row, slice], padded so that neighbouring rows fall in different banks and can still be read four at a time.
+const PITCH = SLICES + select(0, 4u, SLICES >= 8);
+var<workgroup> partials: array<f32, TOKENS * TILE * PITCH>;
 
 fn total(token: u32, row: u32) -> f32 {
-    var sum = 0.0;
+    let at = (token * TILE + row) * PITCH;
+    var sums = vec4f(0);
 #unroll slice in SLICES
-    sum += partials[(slice * TOKENS + token) * TILE + row];
+    sums[slice % 4] += partials[at + slice];
 #end
-    return sum;
+    return (sums.x + sums.y) + (sums.z + sums.w);
 }
 
 @compute @workgroup_size(THREADS)
@@ -56,16 +65,16 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
 #end
 #end
 
-    let sums = multiply(thread.index, share);
+    let products = multiply(thread.index, share);
 
 #unroll t in TOKENS
 #if NORM
-    let factor = inverse_rms(workgroup_sum(thread, squares(share.inputs[t], thread.index)));
+    let factor = inverse_rms(workgroup_sum(thread, vec4f(products.squares[t])).x);
 #else
     let factor = 1.0;
 #end
 #unroll r in ROWS
-    partials[(share.slice * TOKENS + t) * TILE + r * LANES + lane] = factor * sums[t][r];
+    partials[(t * TILE + r * LANES + lane) * PITCH + share.slice] = factor * products.sums[t][r];
 #end
 #end
     workgroupBarrier();

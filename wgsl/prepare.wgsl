@@ -41,7 +41,7 @@ fn store(token: u32, thread: u32, factor: f32) {
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
 #if NORM
-    store(id.x, thread.index, inverse_rms(workgroup_sum(thread, squares(id.x, thread.index))));
+    store(id.x, thread.index, inverse_rms(workgroup_sum(thread, vec4f(squares(id.x, thread.index))).x));
 #else
     store(id.x, thread.index, 1);
 #end

@@ -43,6 +43,7 @@ impl Kernel {
             ("WIDES", spec.fields.wide.1),
             ("WORDS", spec.fields.words.1),
             ("HALFS", spec.fields.half.is_some().into()),
+            ("SPAN", integers.map_or(1, |each| each.span)),
             ("FLOAT", format.is_float().into()),
             ("SIGNED", integers.is_some_and(|each| each.zero.is_none()).into()),
             ("ZERO", integers.and_then(|each| each.zero).unwrap_or(0).into()),

@@ -8,7 +8,6 @@ use super::Kernel;
 use crate::graph::{Activation, Heads, Pairs};
 use crate::profile::{Kind, Profile};
 use crate::quant::{Format, GROUP};
-use crate::step::PAGE;
 
 /// Logits that share one peak in `sample_peaks.wgsl`.
 pub(crate) const SAMPLE_BLOCK: usize = 256;
@@ -103,7 +102,7 @@ impl Target {
 
     /// A matvec for `tokens` at once, or for as many of them as workgroup memory allows.
     pub(crate) fn matvec(self, linear: Linear, tokens: usize) -> Kernel {
-        let integer = self.integer_dot && self.subgroups && !linear.format.is_float();
+        let integer = self.multiplies_bytes(linear.format) && self.subgroups && !self.software;
         let span = linear.format.spec().integers.map_or(1, |integers| integers.span);
         let groups = linear.cols.div_ceil(GROUP);
         let (lanes, slices) = if self.software { (32, 1) } else { (8, (groups / span).next_power_of_two()) };
@@ -111,14 +110,18 @@ impl Target {
         let threads = lanes * slices;
 
         // More rows a thread reuse activations better, as long as a few hundred workgroups are left to fill the device.
-        let most_rows = if self.software { 2 } else { (linear.rows / 2048).clamp(1, 4) };
+        let most_rows = if self.software { 2 } else { (linear.rows / 2048).clamp(if integer { 1 } else { 2 }, 4) };
         let least_rows = if linear.paired() { 16usize.div_ceil(lanes) } else { 1 };
-        let rows = (1 << most_rows.min(8 / tokens).ilog2()).max(least_rows);
+        let rows = (1 << most_rows.min(8 / tokens.max(span)).ilog2()).max(least_rows);
 
-        // Every chunk but the last is whole rounds of the slices, so that its size leaves the order of the sums alone.
-        let chunk = groups.min(if tokens <= 2 { 128 } else { 64 });
-        let staged = if integer { 48 * chunk } else { 0 };
-        if tokens > 1 && tokens * (4 * threads * rows + staged) + self.reduction_bytes(threads) > self.workgroup_memory
+        // Spans that a thread loads at once: about 8 groups over all its rows, and no more than a row has.
+        let rounds = (groups / span).div_ceil(slices);
+        let at_once = (8 / (span * rows.max(tokens))).max(1);
+        let depth = span * rounds.div_ceil(rounds.div_ceil(at_once));
+        let staged = if integer { 64 * slices * depth } else { 0 };
+        if tokens > 1
+            && tokens * (4 * lanes * rows * (slices + 4) + staged) + self.reduction_bytes(threads)
+                > self.workgroup_memory
         {
             return self.matvec(linear, tokens / 2);
         }
@@ -129,9 +132,7 @@ impl Target {
             ("SLICES", slices),
             ("ROWS", rows),
             ("TOKENS", tokens),
-            ("SPAN", span),
-            ("CHUNK", chunk),
-            ("STAGE_ROUNDS", (8 * chunk).div_ceil(threads)),
+            ("DEPTH", depth),
         ])
     }
 
@@ -203,13 +204,13 @@ impl Target {
 
     pub(crate) fn attention_prefill(self, heads: Heads) -> Kernel {
         let units = heads.size / 8;
-        let (lanes, keys, stride) = match (self.software, units) {
-            (true, _) => (1, 16, 1),
-            (false, ..=8) => (8, PAGE / 8, 4),
-            (false, _) => (16, PAGE / 16, 4),
+        let (lanes, teams, keys, stride) = match (self.software, units) {
+            (true, _) => (1, 8, 16, 1),
+            (false, ..=8) => (8, 16, 4, 4),
+            (false, _) => (16, 8, 4, 4),
         };
         let own_units = units.div_ceil(lanes);
-        let tile = [("LANES", lanes), ("TEAMS", 8), ("KEYS", keys), ("STRIDE", stride), ("OWN_UNITS", own_units)];
+        let tile = [("LANES", lanes), ("TEAMS", teams), ("KEYS", keys), ("STRIDE", stride), ("OWN_UNITS", own_units)];
         Self::over_heads("attention_prefill", heads).with(&tile)
     }
 

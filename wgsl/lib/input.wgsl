@@ -2,6 +2,7 @@
 // The norm's divisor is one number a token, so it is applied last, to whatever was computed from the row.
 
 #import lib/step
+#import lib/math
 
 @group(0) @binding(4) var<storage> input: array<vec4f>;
 #if NORM
@@ -10,30 +11,40 @@
 
 const QUADS = COLS / 4;
 
-// Four inputs times their norm weights; zeros past the row's end.
-fn input_quad(row: u32, quad: u32) -> vec4f {
-    let inside = COLS % 32 == 0 || quad < QUADS;
-    let at = select(0, quad, inside);
-    var x = input[row * QUADS + at];
-#if NORM
-    x *= norm[at];
-#end
-    return select(vec4f(0), x, inside);
+// Four inputs, or zeros where they are not `inside` the row.
+fn raw_quad(row: u32, quad: u32, inside: bool) -> vec4f {
+    return select(vec4f(0), input[row * QUADS + select(0, quad, inside)], inside);
 }
 
-// One thread's share of the row's sum of squares.
-fn squares(row: u32, thread: u32) -> vec4f {
-    var sum = vec4f(0);
-    for (var quad = thread; quad < QUADS; quad += THREADS) {
-        let x = input[row * QUADS + quad];
-        sum = fma(x, x, sum);
+fn weighted(raw: vec4f, quad: u32, inside: bool) -> vec4f {
+#if NORM
+    return raw * norm[select(0, quad, inside)];
+#else
+    return raw;
+#end
+}
+
+// Four inputs of one of the row's groups, times their norm weights.
+fn input_quad(row: u32, quad: u32) -> vec4f {
+    let inside = COLS % 32 == 0 || quad < QUADS;
+    return weighted(raw_quad(row, quad, inside), quad, inside);
+}
+
+// One thread's share of the row's sum of squares, with four loads in flight.
+fn squares(row: u32, thread: u32) -> f32 {
+    var sum = 0.0;
+    for (var first = thread; first < QUADS; first += 4 * THREADS) {
+#unroll i in 4
+        let quad = first + i * THREADS;
+        let x = raw_quad(row, quad, QUADS % (4 * THREADS) == 0 || quad < QUADS);
+        sum = add_dot(sum, x, x);
+#end
     }
     return sum;
 }
 
 // An overflowed sum would scale the row to zeros, which look like an answer; the second term makes that NaN.
-fn inverse_rms(sums: vec4f) -> f32 {
-    let sum = (sums.x + sums.y) + (sums.z + sums.w);
+fn inverse_rms(sum: f32) -> f32 {
     let inverse = inverseSqrt(sum / f32(COLS) + part.scalar);
     return bitcast<f32>(bitcast<u32>(inverse) | select(0, 0x7fc00000u, bitcast<u32>(sum) >= 0x7f800000));
 }

@@ -1,7 +1,8 @@
 // A shard of a matrix with COLS columns, in tiles of 8 interleaved rows (`quant/tile.rs`), and the accessors
 // through which a format's decoder reads it.
 //
-// A block format supplies `decode(block, group) -> Group`, for each 32 weights of a block.
+// A block format supplies `decode(block, span, member) -> Group`, for each 32 weights of a block. A span is SPAN
+// consecutive groups that share their loads; a kernel that takes all its members loads those bytes once.
 // A float format supplies `floats(block, quad) -> vec4f`, for each 4 weights of 32.
 
 #import quant/$FORMAT
@@ -9,6 +10,7 @@
 @group(0) @binding(3) var<storage> weights: array<vec4u>;
 
 const GROUPS = (COLS + 31) / 32;
+const BLOCK_SPANS = BLOCK_GROUPS / SPAN;
 // One block of all 8 rows, in units of 16 bytes.
 const BLOCK_STRIDE = 8 * WIDES + 2 * WORDS + HALFS;
 
@@ -17,8 +19,8 @@ struct Block {
     lane: u32,
 }
 
-fn block_at(row: u32, group: u32) -> Block {
-    return Block((row / 8 * (GROUPS / BLOCK_GROUPS) + group / BLOCK_GROUPS) * BLOCK_STRIDE, row % 8);
+fn block_at(row: u32, span: u32) -> Block {
+    return Block((row / 8 * (GROUPS / BLOCK_GROUPS) + span / BLOCK_SPANS) * BLOCK_STRIDE, row % 8);
 }
 
 fn wide(block: Block, index: u32) -> vec4u {
@@ -34,11 +36,15 @@ fn lone_half(block: Block) -> f32 {
     return unpack2x16float(pair >> (16 * (block.lane % 2))).x;
 }
 
+fn load_group(row: u32, group: u32) -> Group {
+    return load_member(row, group / SPAN, group % SPAN);
+}
+
 #if FLOAT
 alias Group = Block;
 
-fn load_group(row: u32, group: u32) -> Group {
-    return block_at(row, group);
+fn load_member(row: u32, span: u32, member: u32) -> Group {
+    return block_at(row, span);
 }
 
 fn weight_quad(group: Group, quad: u32) -> vec4f {
@@ -53,8 +59,8 @@ struct Group {
     offset: vec2f,
 }
 
-fn load_group(row: u32, group: u32) -> Group {
-    return decode(block_at(row, group), group % BLOCK_GROUPS);
+fn load_member(row: u32, span: u32, member: u32) -> Group {
+    return decode(block_at(row, span), span % BLOCK_SPANS, member);
 }
 
 // `mask` picks the same bits of every byte, after a shift.

@@ -2,14 +2,14 @@
 
 #import lib/math
 
-fn multiply(thread: u32, share: Share) -> Sums {
+fn multiply(thread: u32, share: Share) -> Products {
     var sums: Sums;
     for (var span = share.slice; span < GROUPS / SPAN; span += SLICES) {
 #unroll s in SPAN
         let group = span * SPAN + s;
         var w: array<Group, ROWS>;
 #unroll r in ROWS
-        w[r] = load_group(share.rows[r], group);
+        w[r] = load_member(share.rows[r], span, s);
 #end
 #unroll h in 2
         var dots: Sums;
@@ -49,5 +49,11 @@ fn multiply(thread: u32, share: Share) -> Sums {
 #end
 #end
     }
-    return sums;
+    var out = Products(sums, array<f32, TOKENS>());
+#if NORM
+#unroll t in TOKENS
+    out.squares[t] = squares(share.inputs[t], thread);
+#end
+#end
+    return out;
 }

@@ -1,7 +1,7 @@
 #import quant/fifth_bits
 
 // Q4_0 with a word that holds each weight's fifth bit.
-fn decode(block: Block, group: u32) -> Group {
+fn decode(block: Block, span: u32, member: u32) -> Group {
     let q = wide(block, 0);
     let top = word(block, 0);
     let low = bits(q, 0, 15) | fifth_bits(top);

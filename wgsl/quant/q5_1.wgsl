@@ -1,7 +1,7 @@
 #import quant/fifth_bits
 
 // Q4_1 with a word that holds each weight's fifth bit.
-fn decode(block: Block, group: u32) -> Group {
+fn decode(block: Block, span: u32, member: u32) -> Group {
     let q = wide(block, 0);
     let factors = unpack2x16float(word(block, 0));
     let top = word(block, 1);
