@@ -4,6 +4,9 @@ use std::ops::Range;
 
 /// Tokens in one page of a KV pool.
 pub(crate) const PAGE: usize = 64;
+/// Prefill works through a recurrence in chunks of positions that start at multiples of this, or of a divisor of it.
+/// Runs that are cut at such a position give the same bits as a whole one.
+pub(crate) const CHUNK: usize = 16;
 /// The most tokens in a decode step, and the most draws or logit rows that one step yields.
 pub(crate) const WIDTH: usize = 8;
 /// How many of the latest tokens the repeat penalty looks at.
@@ -39,6 +42,18 @@ pub(crate) struct Run {
     pub position: usize,
     /// Its part of [`Step::pages`]: the sequence's pages from position 0 to the run's end.
     pub pages: Range<usize>,
+    /// The same, for the pools of layers with a sliding window. Pages that lie wholly before the window of the run's
+    /// first token are no longer the sequence's, and must not be read.
+    pub window_pages: Range<usize>,
+    pub slots: Slots,
+}
+
+/// Where a run finds its sequence's recurrent state, and where it leaves it. A run at position 0 starts from zeros.
+/// Different slots leave the source behind, as a checkpoint. No two runs of a step share a slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Slots {
+    pub source: u32,
+    pub destination: u32,
 }
 
 /// How the next token is chosen. Filters apply in llama.cpp's order: repeat penalty, top-k, top-p, min-p, and
@@ -122,7 +137,18 @@ impl Step {
         let (first, first_page) = (self.tokens.len(), self.pages.len());
         self.tokens.extend(tokens);
         self.pages.extend(&pages[..(position + self.tokens.len() - first).div_ceil(PAGE)]);
-        self.runs.push(Run { tokens: first..self.tokens.len(), position, pages: first_page..self.pages.len() });
+        let (tokens, pages) = (first..self.tokens.len(), first_page..self.pages.len());
+        self.runs.push(Run { tokens, position, window_pages: pages.clone(), pages, slots: Slots::default() });
+    }
+
+    /// Gives the last run slots, and window pages of its own unless there are none.
+    pub(crate) fn seat_run(&mut self, slots: Slots, window_pages: &[u32]) {
+        let Some(run) = self.runs.last_mut() else { return };
+        run.slots = slots;
+        if !window_pages.is_empty() {
+            run.window_pages = self.pages.len()..self.pages.len() + run.pages.len();
+            self.pages.extend(&window_pages[..run.pages.len()]);
+        }
     }
 }
 

@@ -85,10 +85,11 @@ fn subjects() -> Vec<Subject> {
     all.extend([1, 7, 32_001, 49_954, 262_144].map(|rows| Subject::Head { rows }));
     let shapes = [(9, 3, 64), (7, 1, 80), (4, 4, 96), (8, 2, 128), (4, 2, 256), (2, 1, 8)];
     for (index, (heads, kv_heads, size)) in shapes.into_iter().enumerate() {
-        let (heads, pairs) = (Heads { heads, kv_heads, size }, [Pairs::Adjacent, Pairs::Halves][index % 2]);
+        let (heads, pairs) =
+            (Heads { heads, kv_heads, size, window: None }, [Pairs::Adjacent, Pairs::Halves][index % 2]);
         all.push(Subject::Attention { heads, pairs, depth: 330, split: index % 3 == 2 });
     }
-    let heads = Heads { heads: 1, kv_heads: 1, size: 64 };
+    let heads = Heads { heads: 1, kv_heads: 1, size: 64, window: None };
     all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 4400, split: false });
     all.extend([Subject::FarRope, Subject::Sample { vocabulary: 300 }, Subject::Sample { vocabulary: 49_954 }]);
     all

@@ -72,7 +72,7 @@ impl fmt::Display for Subject {
                 if size > 1.0 { write!(f, ", inputs near {size}") } else { Ok(()) }
             }
             Self::Head { rows } => write!(f, "head of {rows} rows"),
-            Self::Attention { heads: Heads { heads, kv_heads, size }, depth, split, .. } => {
+            Self::Attention { heads: Heads { heads, kv_heads, size, .. }, depth, split, .. } => {
                 let split = if split { ", split cache" } else { "" };
                 write!(f, "attention {heads} on {kv_heads} heads of {size}, depth {depth}{split}")
             }
@@ -165,7 +165,7 @@ impl Bench {
         let qkv = self.input(Format::F32, (heads.heads + 2 * heads.kv_heads) * heads.size, 1.5);
         let count = if heads.size == 96 { 18 } else { heads.size / 2 };
         let frequencies = (0..count).map(|pair| 10_000f64.powf(-(pair as f64) / count as f64)).collect();
-        let rope = Rope { frequencies, divisors: None, magnitude: 1.1, pairs };
+        let rope = Rope { frequencies, divisors: None, magnitude: 1.1, pairs, beyond: None };
         (qkv, self.builder.attention(qkv, heads, rope, (heads.size as f32).sqrt().recip()))
     }
 
@@ -258,7 +258,7 @@ impl Subject {
             }
             Self::FarRope => {
                 options.context = Some(FAR + PAGE);
-                let (qkv, _) = bench.attention(Heads { heads: 1, kv_heads: 1, size: 8 }, Pairs::Adjacent);
+                let (qkv, _) = bench.attention(Heads { heads: 1, kv_heads: 1, size: 8, window: None }, Pairs::Adjacent);
                 (qkv, 24, vec![bench.step(Role::Decode, &[(FAR..FAR + 5, &vec![0; FAR / PAGE + 1])])])
             }
             Self::Sample { vocabulary } => {
@@ -267,7 +267,7 @@ impl Subject {
             }
         };
         let matrix = bench.matrix(head.0, head.1, cols, false);
-        let mut graph = bench.builder.finish(Head { input, norm: None, matrix });
+        let mut graph = bench.builder.finish(Head { input, norm: None, matrix, cap: None });
         if matches!(self, Self::FarRope) {
             graph.ops.retain(|op| !matches!(op, Op::Attention { .. }));
             graph.widths.pop();

@@ -1,6 +1,9 @@
 //! Builds a graph op by op. Callers have checked their tensors' shapes.
 
-use super::{Activation, CacheId, Graph, Head, Heads, Matrix, Norm, Op, Rope, ValueId, Weight, WeightId};
+use super::{
+    Activation, Attention, CacheId, Columns, Graph, Head, Heads, Index, Matrix, Norm, Op, Rope, RopeStore, State,
+    StateId, Then, ValueId, Weight, WeightId,
+};
 use crate::file::Tensor;
 use crate::quant::Format;
 
@@ -10,6 +13,7 @@ pub(crate) struct Builder {
     weights: Vec<Weight>,
     widths: Vec<usize>,
     caches: Vec<Heads>,
+    states: Vec<State>,
     ops: Vec<Op>,
 }
 
@@ -28,19 +32,19 @@ impl Builder {
 
     pub(crate) fn embed(&mut self, table: WeightId) -> ValueId {
         let output = self.value(self.weights[table.0].tensor.cols);
-        self.ops.push(Op::Embed { table, output });
+        self.ops.push(Op::Embed { table, index: Index::Token, scale: 1.0, residual: false, output });
         output
     }
 
     pub(crate) fn linear(&mut self, input: ValueId, norm: Option<Norm>, matrices: &[Matrix]) -> ValueId {
         let output = self.value(matrices.iter().map(|matrix| self.rows(matrix)).sum());
-        self.ops.push(Op::Linear { input, norm, matrices: matrices.to_vec(), residual: false, output });
+        self.ops.push(Op::Linear { input, norm, matrices: matrices.to_vec(), then: Then::Store, output });
         output
     }
 
     /// `residual += matrix · input`.
     pub(crate) fn add_linear(&mut self, residual: ValueId, input: ValueId, matrix: Matrix) {
-        self.ops.push(Op::Linear { input, norm: None, matrices: vec![matrix], residual: true, output: residual });
+        self.ops.push(Op::Linear { input, norm: None, matrices: vec![matrix], then: Then::Add, output: residual });
     }
 
     pub(crate) fn gated_linear(
@@ -57,25 +61,47 @@ impl Builder {
 
     /// Rotates, stores and attends, with a cache of its own.
     pub(crate) fn attention(&mut self, qkv: ValueId, heads: Heads, rope: Rope, scale: f32) -> ValueId {
-        let cache = CacheId(self.caches.len());
-        self.caches.push(heads);
+        let cache = self.cache(heads);
         let output = self.value(heads.heads * heads.size);
-        self.ops.push(Op::RopeStore { qkv, rope, cache });
-        self.ops.push(Op::Attention { qkv, cache, scale, output });
+        let stored = Some([heads.heads, heads.heads + heads.kv_heads].map(|before| before * heads.size));
+        let (query_norm, key_norm, value_norm, warmth) = (None, None, None, None);
+        self.push(Op::RopeStore(RopeStore { qkv, cache, stored, rope, query_norm, key_norm, value_norm, warmth }));
+        self.push(Op::Attention(Attention { qkv, cache, scale, cap: None, sinks: None, causal: true, output }));
         output
     }
 
     pub(crate) fn finish(self, head: Head) -> Graph {
-        let Self { weights, widths, caches, ops } = self;
-        Graph { weights, widths, caches, ops, head }
+        let Self { weights, widths, caches, states, ops } = self;
+        Graph { weights, widths, caches, states, ops, head }
     }
 
     fn rows(&self, matrix: &Matrix) -> usize {
         self.weights[matrix.weight.0].tensor.rows
     }
 
-    fn value(&mut self, width: usize) -> ValueId {
-        self.widths.push(width);
+    /// Adds an op whose output came from [`Builder::value`], or is written again.
+    pub(crate) fn push(&mut self, op: Op) {
+        self.ops.push(op);
+    }
+
+    /// A new value, padded to a multiple of 4.
+    pub(crate) fn value(&mut self, width: usize) -> ValueId {
+        self.widths.push(width.next_multiple_of(4));
         ValueId(self.widths.len() - 1)
+    }
+
+    /// All the columns of a value.
+    pub(crate) fn whole(&self, value: ValueId) -> Columns {
+        Columns { value, first: 0, count: self.widths[value.0] }
+    }
+
+    pub(crate) fn cache(&mut self, heads: Heads) -> CacheId {
+        self.caches.push(heads);
+        CacheId(self.caches.len() - 1)
+    }
+
+    pub(crate) fn state(&mut self, state: State) -> StateId {
+        self.states.push(state);
+        StateId(self.states.len() - 1)
     }
 }

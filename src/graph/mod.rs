@@ -3,8 +3,10 @@
 //! Activations are f32 and contiguous, `[tokens, width]`, and every width is a multiple of 4.
 
 mod builder;
+mod op;
 
 pub(crate) use builder::Builder;
+pub(crate) use op::*;
 
 use crate::file::Tensor;
 use crate::quant::{Format, GROUP};
@@ -21,86 +23,15 @@ pub(crate) struct ValueId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CacheId(pub usize);
 
+/// An index into [`Graph::states`]: what one recurrent op carries along a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StateId(pub usize);
+
 /// A tensor, and the format that it runs in. Vectors have one row and run as F32.
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
     pub tensor: Tensor,
     pub format: Format,
-}
-
-/// A matrix that maps `cols` inputs to `rows` outputs, with an optional vector added to them.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Matrix {
-    pub weight: WeightId,
-    pub bias: Option<WeightId>,
-}
-
-/// `x * weight / sqrt(mean(x²) + epsilon)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Norm {
-    pub weight: WeightId,
-    pub epsilon: f32,
-}
-
-/// The function that a gate passes through.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Activation {
-    Silu,
-    /// The tanh form.
-    Gelu,
-}
-
-/// Which two elements of a head rotate together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Pairs {
-    /// `2i` and `2i + 1`.
-    Adjacent,
-    /// `i` and `i + frequencies.len()`.
-    Halves,
-}
-
-/// Rotary position embedding of the first `2 * frequencies.len()` elements of each head.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Rope {
-    /// Radians a position, with every kind of scaling already applied but for `divisors`.
-    pub frequencies: Vec<f64>,
-    /// A vector that divides the frequencies: GGUF's way to store Llama 3 scaling.
-    pub divisors: Option<WeightId>,
-    /// Multiplies the rotated elements (YaRN).
-    pub magnitude: f32,
-    pub pairs: Pairs,
-}
-
-/// The shape of one attention layer. Query head `h` reads KV head `h / (heads / kv_heads)`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Heads {
-    pub heads: usize,
-    pub kv_heads: usize,
-    /// Elements in a head: a multiple of 8.
-    pub size: usize,
-}
-
-/// One stage of the forward pass.
-#[derive(Clone, Debug)]
-pub(crate) enum Op {
-    /// `output` = each token's row of `table`.
-    Embed { table: WeightId, output: ValueId },
-    /// `output` = the products of `matrices` with the normed input, side by side; `+=` when `residual`.
-    Linear { input: ValueId, norm: Option<Norm>, matrices: Vec<Matrix>, residual: bool, output: ValueId },
-    /// `output = activation(gate · x) * (up · x)`, for the normed input `x`.
-    GatedLinear {
-        input: ValueId,
-        norm: Option<Norm>,
-        gate: Matrix,
-        up: Matrix,
-        activation: Activation,
-        output: ValueId,
-    },
-    /// `qkv` holds all queries, then keys, then values. Rotates the queries in place, and stores the rotated keys
-    /// and the values in the cache, as f16 that saturates.
-    RopeStore { qkv: ValueId, rope: Rope, cache: CacheId },
-    /// Causal `softmax(scale * q · k) · v` over the cache, for the queries at the start of `qkv`.
-    Attention { qkv: ValueId, cache: CacheId, scale: f32, output: ValueId },
 }
 
 /// Turns chosen rows of `input` into logits.
@@ -109,6 +40,8 @@ pub(crate) struct Head {
     pub input: ValueId,
     pub norm: Option<Norm>,
     pub matrix: Matrix,
+    /// Logits become `cap * tanh(logit / cap)`.
+    pub cap: Option<f32>,
 }
 
 /// A whole model.
@@ -118,20 +51,9 @@ pub(crate) struct Graph {
     /// Elements a token, for each value.
     pub widths: Vec<usize>,
     pub caches: Vec<Heads>,
+    pub states: Vec<State>,
     pub ops: Vec<Op>,
     pub head: Head,
-}
-
-impl Op {
-    /// The value that the op reads, and the one that it writes.
-    pub(crate) fn values(&self) -> (Option<ValueId>, ValueId) {
-        match *self {
-            Self::Embed { output, .. } => (None, output),
-            Self::Linear { input, output, .. } | Self::GatedLinear { input, output, .. } => (Some(input), output),
-            Self::RopeStore { qkv, .. } => (Some(qkv), qkv),
-            Self::Attention { qkv, output, .. } => (Some(qkv), output),
-        }
-    }
 }
 
 impl Graph {
@@ -149,6 +71,27 @@ impl Graph {
         self.weights.iter().map(|weight| &weight.tensor).eq(other.weights.iter().map(|weight| &weight.tensor))
     }
 
+    /// The longest sliding window of any layer.
+    pub(crate) fn window(&self) -> Option<usize> {
+        self.caches.iter().filter_map(|heads| heads.window).max()
+    }
+
+    /// Whether a token sees only earlier ones, so that the model can generate.
+    pub(crate) fn is_causal(&self) -> bool {
+        !self.ops.iter().any(|op| matches!(op, Op::Attention(attention) if !attention.causal))
+    }
+
+    /// Gives each layer the rope for a context of this length.
+    pub(crate) fn settle(&mut self, context: usize) {
+        for op in &mut self.ops {
+            if let Op::RopeStore(RopeStore { rope, .. }) = op
+                && let Some((_, long)) = rope.beyond.take().filter(|(short, _)| context > *short)
+            {
+                *rope = *long;
+            }
+        }
+    }
+
     /// Runs every float matrix in `format`, where its rows are whole blocks.
     pub(crate) fn quantize(&mut self, format: Format) {
         for Weight { tensor, format: running } in &mut self.weights {
@@ -162,8 +105,8 @@ impl Graph {
     /// Returns each value's buffer, and each buffer's width.
     pub(crate) fn registers(&self) -> (Vec<usize>, Vec<usize>) {
         let mut last_use = vec![0; self.widths.len()];
-        for (at, (input, output)) in self.ops.iter().map(Op::values).enumerate() {
-            input.into_iter().chain([output]).for_each(|value| last_use[value.0] = at);
+        for (at, (inputs, output)) in self.ops.iter().map(Op::values).enumerate() {
+            inputs.into_iter().flatten().chain([output]).for_each(|value| last_use[value.0] = at);
         }
         last_use[self.head.input.0] = self.ops.len();
         let mut assigned = vec![usize::MAX; self.widths.len()];

@@ -86,7 +86,7 @@ impl<'a> Layers<'a> {
             self.matrix(names::OUTPUT, x.vocabulary, x.width)?
         };
         self.refuse_leftovers()?;
-        Ok(self.graph.finish(Head { input: x.value, norm: Some(norm), matrix }))
+        Ok(self.graph.finish(Head { input: x.value, norm: Some(norm), matrix, cap: None }))
     }
 
     pub(super) fn optional_vector(&mut self, name: Name, part: &str, length: usize) -> Result<Option<WeightId>> {

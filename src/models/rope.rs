@@ -79,7 +79,7 @@ pub(super) fn read(settings: &Settings, layers: &mut Layers, head_size: usize, p
     }
     let frequencies = spectrum.pairs().map(|(frequency, scale)| frequency * scale).collect();
     let divisors = layers.optional_vector(names::ROPE_DIVISORS, "weight", rotated / 2)?;
-    Ok(Rope { frequencies, divisors, magnitude: magnitude as f32, pairs })
+    Ok(Rope { frequencies, divisors, magnitude: magnitude as f32, pairs, beyond: None })
 }
 
 fn from_gguf(settings: &Settings, head_size: usize) -> Result<(Spectrum, f64)> {

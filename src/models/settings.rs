@@ -138,7 +138,7 @@ impl<'a> Settings<'a> {
         let same = self.size(names::VALUE_SIZE)?.is_none_or(|value| value == size);
         self.allow(same, names::VALUE_SIZE, "keys and values of different sizes")?;
         self.allow(self.flag(names::CAUSAL)? != Some(false), names::CAUSAL, "attention that is not causal")?;
-        Ok(Heads { heads, kv_heads, size })
+        Ok(Heads { heads, kv_heads, size, window: None })
     }
 }
 

@@ -27,6 +27,10 @@ pub(crate) struct Sizes {
     pub batch: usize,
     /// KV pages in each layer's pool.
     pub pages: usize,
+    /// The same, for layers with a sliding window.
+    pub window_pages: usize,
+    /// Copies of each recurrent state.
+    pub slots: usize,
     pub threads: usize,
 }
 
@@ -89,7 +93,7 @@ pub(crate) fn matrices(graph: &Graph) -> Vec<bool> {
             Op::Embed { table, .. } => mark(*table),
             Op::Linear { matrices, .. } => matrices.iter().for_each(|matrix| mark(matrix.weight)),
             Op::GatedLinear { gate, up, .. } => [gate, up].iter().for_each(|matrix| mark(matrix.weight)),
-            Op::RopeStore { .. } | Op::Attention { .. } => {}
+            _ => {}
         }
     }
     tiled
@@ -106,7 +110,7 @@ pub(crate) fn total<'a>(sizes: impl IntoIterator<Item = &'a u64>) -> u64 {
 }
 
 impl Buffers {
-    pub(crate) fn new(graph: &Graph, Sizes { batch, pages, threads }: Sizes) -> Self {
+    pub(crate) fn new(graph: &Graph, Sizes { batch, pages, threads, .. }: Sizes) -> Self {
         let weights = || graph.weights.iter().zip(matrices(graph));
         let weight = |(Weight { tensor, format }, tiled): (&Weight, bool)| {
             let rows = if tiled { tensor.rows.next_multiple_of(STRIP) } else { 1 };

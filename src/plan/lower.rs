@@ -108,7 +108,7 @@ impl Lowering<'_> {
     fn body(&mut self, form: Form) {
         let (graph, placed) = (self.graph, self.placed);
         for (op, kept) in graph.ops.iter().zip(&placed.ops) {
-            let (input, output) = op.values();
+            let ([input, _], output) = op.values();
             let stride = graph.widths[output.0];
             let (input, output) = (placed.values[input.unwrap_or(output).0], placed.values[output.0]);
             match (op, kept, form) {
@@ -116,11 +116,15 @@ impl Lowering<'_> {
                 (_, Placed::Product(product), _) => {
                     self.product(product, form, Ends { input, output, first: 0, stride, head: false });
                 }
-                (Op::RopeStore { rope, cache, .. }, Placed::Turns(turns), _) => {
+                (Op::RopeStore(crate::graph::RopeStore { rope, cache, .. }), Placed::Turns(turns), _) => {
                     self.rope_store(rope, *cache, *turns, output);
                 }
-                (&Op::Attention { cache, scale, .. }, _, Form::Matvec(_)) => self.decode(cache, scale, input, output),
-                (&Op::Attention { cache, scale, .. }, ..) => self.prefill(cache, scale, input, output),
+                (&Op::Attention(crate::graph::Attention { cache, scale, .. }), _, Form::Matvec(_)) => {
+                    self.decode(cache, scale, input, output)
+                }
+                (&Op::Attention(crate::graph::Attention { cache, scale, .. }), ..) => {
+                    self.prefill(cache, scale, input, output)
+                }
                 _ => unreachable!("every op is placed by its kind"),
             }
         }

@@ -60,7 +60,7 @@ impl Sizes {
     }
 
     pub(crate) fn on_host(self) -> host::Sizes {
-        host::Sizes { batch: self.batch, pages: self.pages, threads: self.threads }
+        host::Sizes { batch: self.batch, pages: self.pages, window_pages: self.pages, slots: 2, threads: self.threads }
     }
 }
 

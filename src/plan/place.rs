@@ -90,13 +90,14 @@ fn place_op(graph: &Graph, memory: &mut Memory, op: &Op, head: &[Shard]) -> Resu
             let stack = Stack { matrices: &[Matrix { weight: table, bias: None }], paired: false, first: 0 };
             return Ok(Placed::Table(stack.place(graph, memory, usize::MAX)?));
         }
-        Op::RopeStore { ref rope, .. } => {
+        Op::RopeStore(crate::graph::RopeStore { ref rope, .. }) => {
             return Ok(Placed::Turns(memory.constant(8 * rope.frequencies.len() as u64, Content::Turns(rope.clone()))));
         }
-        Op::Attention { .. } => return Ok(Placed::Nothing),
-        Op::Linear { norm, ref matrices, residual, .. } => {
+        Op::Attention(_) => return Ok(Placed::Nothing),
+        Op::Blend(_) | Op::Conv(_) | Op::Recur(_) | Op::Route(_) | Op::Experts(_) => todo!(),
+        Op::Linear { norm, ref matrices, then, .. } => {
             for stack in Stack::side_by_side(graph, matrices) {
-                add(memory, stack, if residual { Finish::Residual } else { Finish::Store })?;
+                add(memory, stack, if then == crate::graph::Then::Add { Finish::Residual } else { Finish::Store })?;
             }
             norm
         }

@@ -141,7 +141,9 @@ fn quantizing_stays_close_and_refuses_what_overflows() {
 fn divisors_lower_the_slow_frequencies_and_must_be_positive() {
     let mut file =
         File::new(Shape { rope_scaling: Scaling::Llama3 { factor: 8.0, original: 512 }, ..Shape::TINY }, F16);
-    let crate::graph::Op::RopeStore { rope, .. } = file.graph.ops[2].clone() else { panic!("no RoPE") };
+    let crate::graph::Op::RopeStore(crate::graph::RopeStore { rope, .. }) = file.graph.ops[2].clone() else {
+        panic!("no RoPE")
+    };
     let frequencies = |file: &File| block_on(Weights::from_bytes(file.bytes.clone()).frequencies(&file.graph, &rope));
     let scaled = frequencies(&file).unwrap();
     assert_eq!((scaled[0], scaled[31]), (1.0, rope.frequencies[31] / 8.0));

@@ -116,7 +116,7 @@ fn biases(graph: &Graph) -> HashSet<WeightId> {
     let matrices = graph.ops.iter().flat_map(|op| match op {
         Op::Linear { matrices, .. } => matrices.clone(),
         Op::GatedLinear { gate, up, .. } => vec![*gate, *up],
-        Op::Embed { .. } | Op::RopeStore { .. } | Op::Attention { .. } => Vec::new(),
+        _ => Vec::new(),
     });
     matrices.chain([graph.head.matrix]).filter_map(|Matrix { bias, .. }| bias).collect()
 }

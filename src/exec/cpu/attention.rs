@@ -45,7 +45,7 @@ impl Attention<'_> {
     }
 
     fn prefill(&self, pool: &mut Pool, step: &Step, tokens: Range<usize>, out: &mut [f32]) {
-        let Heads { heads, kv_heads, size } = self.heads;
+        let Heads { heads, kv_heads, size, .. } = self.heads;
         let (position, pages) = place(step, tokens.start);
         let (queries, out) = (tokens.len() * self.group(), Divided::new(out));
         let blocks = queries.div_ceil(TASK_QUERIES);

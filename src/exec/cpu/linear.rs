@@ -113,7 +113,7 @@ fn apply_gates<S: Simd>(simd: S, activation: Activation, gates: &[f32], ups: &mu
         let x = Floats::load(simd, gates);
         let minus_z = match activation {
             Activation::Silu => x * -1.0,
-            Activation::Gelu => x * (x * x * 0.044715 + 1.0) * (-SQRT_2 * FRAC_2_SQRT_PI),
+            _ => x * (x * x * 0.044715 + 1.0) * (-SQRT_2 * FRAC_2_SQRT_PI),
         };
         (x / (minus_z.exp() + 1.0) * Floats::load(simd, ups)).store(ups);
     }

@@ -127,7 +127,7 @@ impl Executor {
         };
         executor.core.weights.fill(graph, weights, &mut executor.core.pool, progress).await?;
         for op in &mut executor.graph.ops {
-            if let Op::RopeStore { rope, .. } = op {
+            if let Op::RopeStore(crate::graph::RopeStore { rope, .. }) = op {
                 rope.frequencies = weights.frequencies(graph, rope).await?;
                 rope.divisors = None;
             }
@@ -175,7 +175,7 @@ impl Executor {
         let (tokens, level) = (step.tokens.len(), core.level);
         let mut tabulated = None;
         for op in &graph.ops {
-            let (input, output) = op.values();
+            let ([input, _], output) = op.values();
             let input = input.unwrap_or(output);
             let rows = |token| {
                 let width = graph.widths[input.0];
@@ -195,15 +195,20 @@ impl Executor {
                     let out = &mut registers[target].view_mut()[..len];
                     core.pool.run_on(out, table.cols, |token, out, _| core.weights.row(table, id(token), out));
                 }
-                Op::Linear { norm, matrices, residual, .. } => {
+                Op::Linear { norm, matrices, then, .. } => {
                     let (linear, pool) = core.linear((graph, step.role), tokens, rows, *norm, matrices);
-                    linear.plain(pool, matrices, *residual, &mut registers[target].view_mut()[..len]);
+                    linear.plain(
+                        pool,
+                        matrices,
+                        *then == crate::graph::Then::Add,
+                        &mut registers[target].view_mut()[..len],
+                    );
                 }
                 Op::GatedLinear { norm, gate, up, activation, .. } => {
                     let (linear, pool) = core.linear((graph, step.role), tokens, rows, *norm, &[*gate, *up]);
                     linear.gated(pool, [gate, up], *activation, &mut registers[target].view_mut()[..len]);
                 }
-                Op::RopeStore { rope, cache, .. } => {
+                Op::RopeStore(crate::graph::RopeStore { rope, cache, .. }) => {
                     if tabulated.replace(rope) != Some(rope) {
                         rope::tabulate(&mut core.pool, step, rope, turns.view_mut());
                     }
@@ -211,7 +216,8 @@ impl Executor {
                     let qkv = &mut registers[target].view_mut()[..len];
                     rope::rotate_and_store((level, &mut core.pool), step, (rope, turns.view()), heads, qkv, cache);
                 }
-                Op::Attention { cache, scale, .. } => {
+                Op::Blend(_) | Op::Conv(_) | Op::Recur(_) | Op::Route(_) | Op::Experts(_) => todo!(),
+                Op::Attention(crate::graph::Attention { cache, scale, .. }) => {
                     let [qkv, out] = registers.get_disjoint_mut([assigned[input.0], target]).expect("live values");
                     let (heads, cache) = (graph.caches[cache.0], caches.part(cache.0));
                     let attention = Attention { level, heads, scale: *scale, qkv: qkv.view(), cache };
@@ -228,7 +234,7 @@ impl Executor {
         if count == 0 {
             return Ok(());
         }
-        let Head { input, norm, matrix } = self.graph.head;
+        let Head { input, norm, matrix, .. } = self.graph.head;
         let (values, width) = (self.registers[self.assigned[input.0]].view(), self.graph.widths[input.0]);
         let rows = |index| &values[row(index) * width..][..width];
         let (linear, pool) = self.core.linear((&self.graph, Role::Decode), count, rows, norm, &[matrix]);

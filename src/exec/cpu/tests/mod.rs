@@ -30,7 +30,7 @@ fn step(role: Role, tokens: &[u32], position: usize, pages: &[u32]) -> Step {
 
 fn rope(pairs: Pairs, count: usize) -> Rope {
     let frequencies = (0..count).map(|i| 1e4f64.powf(-(i as f64) / count as f64)).collect();
-    Rope { frequencies, divisors: None, magnitude: 1.0, pairs }
+    Rope { frequencies, divisors: None, magnitude: 1.0, pairs, beyond: None }
 }
 
 /// The length of the difference, over that of `expected`.

@@ -18,7 +18,8 @@ fn check(model: &Model, count: usize, tolerance: f64, what: &str) {
     let pages: Vec<u32> = (0..count.div_ceil(PAGE) as u32).rev().collect();
     for level in Level::all() {
         for (role, batch) in [(Role::Prefill, count), (Role::Decode, 5)] {
-            let mut executor = load(level, model, Sizes { batch, pages: pages.len(), threads: 2 });
+            let mut executor =
+                load(level, model, Sizes { batch, pages: pages.len(), window_pages: 8, slots: 2, threads: 2 });
             for tokens in tokens.chunks(batch) {
                 executor.run(&step(role, tokens, tokens[0] as usize, &pages)).unwrap();
                 for (row, &token) in executor.value(value, tokens.len()).chunks(model.graph.widths[value.0]).zip(tokens)
@@ -115,7 +116,7 @@ fn attention_takes_any_group_and_head_size() {
     let shapes = [(7, 1, 8, 1100), (9, 3, 64, 140), (4, 2, 80, 70), (2, 2, 24, 200), (50, 1, 16, 9), (4, 1, 256, 66)];
     let sizes = (8..=256).step_by(8).map(|size| (2, 1, size, 5));
     for (heads, kv_heads, size, tokens) in shapes.into_iter().chain(sizes) {
-        let heads = Heads { heads, kv_heads, size };
+        let heads = Heads { heads, kv_heads, size, window: None };
         let model = attention(heads, tokens, 1.0, |draft| match kv_heads {
             1 => rope(Pairs::Adjacent, size / 2),
             _ => Rope { divisors: Some(draft.vector(size / 4)), magnitude: 1.2, ..rope(Pairs::Halves, size / 4) },
@@ -127,20 +128,21 @@ fn attention_takes_any_group_and_head_size() {
 
 #[test]
 fn the_cache_saturates() {
-    let model = attention(Heads { heads: 2, kv_heads: 1, size: 16 }, 20, 7e4, |_| rope(Pairs::Halves, 8));
+    let model = attention(Heads { heads: 2, kv_heads: 1, size: 16, window: None }, 20, 7e4, |_| rope(Pairs::Halves, 8));
     check(&model, 20, 1e-3, "keys and values past f16");
 }
 
 #[test]
 fn angles_are_exact_at_position_one_million() {
     const POSITION: usize = 1_000_000;
-    let mut model = attention(Heads { heads: 1, kv_heads: 1, size: 64 }, 1, 1.0, |_| rope(Pairs::Halves, 32));
+    let mut model =
+        attention(Heads { heads: 1, kv_heads: 1, size: 64, window: None }, 1, 1.0, |_| rope(Pairs::Halves, 32));
     let mut reference = Reference::new(&model);
     reference.push(0, POSITION);
     let expected = reference.values[0][..64].to_vec();
     model.graph.ops.pop();
     model.graph.head.input = ValueId(0);
-    let mut executor = load(Level::best(), &model, Sizes { batch: 1, pages: 1, threads: 1 });
+    let mut executor = load(Level::best(), &model, Sizes { batch: 1, pages: 1, window_pages: 8, slots: 2, threads: 1 });
     executor.run(&step(Role::Decode, &[0], POSITION, &vec![0; POSITION / PAGE + 1])).unwrap();
     assert!(error(&executor.value(ValueId(0), 1)[..64], &expected) < 2e-7);
 }

@@ -61,7 +61,7 @@ impl Draft {
     /// Ends the graph with a head that keeps `value`, of `width` elements, alive.
     pub(super) fn finish(mut self, value: ValueId, width: usize) -> Model {
         let matrix = self.matrix(Format::F32, [3, width], false);
-        self.finish_with(Head { input: value, norm: None, matrix })
+        self.finish_with(Head { input: value, norm: None, matrix, cap: None })
     }
 
     pub(super) fn finish_with(self, head: Head) -> Model {
@@ -104,10 +104,11 @@ impl<'a> Reference<'a> {
     pub(super) fn push(&mut self, token: u32, position: usize) -> Vec<f64> {
         for op in &self.graph.ops {
             self.values[op.values().1.0] = match op {
-                Op::Embed { table, output } => {
+                Op::Embed { table, output, .. } => {
                     self.weights[table.0].chunks(self.graph.widths[output.0]).nth(token as usize).unwrap().to_vec()
                 }
-                Op::Linear { input, norm, matrices, residual, output } => {
+                Op::Linear { input, norm, matrices, then, output } => {
+                    let residual = &(*then == crate::graph::Then::Add);
                     let products = matrices.iter().flat_map(|matrix| self.product(*input, *norm, matrix));
                     let before = |index: usize| if *residual { self.values[output.0][index] } else { 0.0 };
                     products.enumerate().map(|(index, product)| product + before(index)).collect()
@@ -115,23 +116,25 @@ impl<'a> Reference<'a> {
                 Op::GatedLinear { input, norm, gate, up, activation, .. } => {
                     let activate = |x: f64| match activation {
                         Activation::Silu => x / (1.0 + (-x).exp()),
-                        Activation::Gelu => {
+                        _ => {
                             x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
                         }
                     };
                     let [gates, ups] = [gate, up].map(|matrix| self.product(*input, *norm, matrix));
                     gates.into_iter().zip(ups).map(|(gate, up)| activate(gate) * up).collect()
                 }
-                Op::RopeStore { qkv, rope, cache } => {
-                    let (Heads { heads, kv_heads, size }, mut qkv) =
+                crate::graph::Op::RopeStore(crate::graph::RopeStore { qkv, rope, cache, .. }) => {
+                    let (Heads { heads, kv_heads, size, .. }, mut qkv) =
                         (self.graph.caches[cache.0], self.values[qkv.0].clone());
                     qkv.chunks_mut(size).take(heads + kv_heads).for_each(|head| self.rotate(rope, position, head));
                     let narrow = |value: &f64| f16::from_f64(value.clamp(-65504.0, 65504.0)).to_f64();
                     self.caches[cache.0].push(qkv[heads * size..].iter().map(narrow).collect());
                     qkv
                 }
-                Op::Attention { qkv, cache, scale, .. } => {
-                    let (Heads { heads, kv_heads, size }, rows) = (self.graph.caches[cache.0], &self.caches[cache.0]);
+                Op::Blend(_) | Op::Conv(_) | Op::Recur(_) | Op::Route(_) | Op::Experts(_) => todo!(),
+                Op::Attention(crate::graph::Attention { qkv, cache, scale, .. }) => {
+                    let (Heads { heads, kv_heads, size, .. }, rows) =
+                        (self.graph.caches[cache.0], &self.caches[cache.0]);
                     let attend = |(head, query): (usize, &[f64])| {
                         let key = head / (heads / kv_heads) * size;
                         let scores: Vec<f64> =

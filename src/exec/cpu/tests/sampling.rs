@@ -81,8 +81,12 @@ fn a_step_applies_each_draws_row_limit_and_recent_tokens() {
     let mut draft = reference::Draft::new(7);
     let table = draft.table(4, &[1.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0]);
     let weight = draft.table(4, &[3.0, 1.0, 0.0, 0.0, 2.0, 4.0, 0.0, 0.0, 9.0, 9.0, 0.0, 0.0]);
-    let head = Head { input: draft.builder.embed(table), norm: None, matrix: Matrix { weight, bias: None } };
-    let mut executor = load(Level::best(), &draft.finish_with(head), Sizes { batch: 2, pages: 1, threads: 1 });
+    let head = Head { input: draft.builder.embed(table), norm: None, matrix: Matrix { weight, bias: None }, cap: None };
+    let mut executor = load(
+        Level::best(),
+        &draft.finish_with(head),
+        Sizes { batch: 2, pages: 1, window_pages: 8, slots: 2, threads: 1 },
+    );
     let sampling = Sampling { repeat_penalty: 2.0, ..Sampling::GREEDY };
     let draws = [(0, 0, 3, 0..0), (1, 1, 2, 0..0), (0, 2, 2, 0..0), (0, 3, 2, 0..1)];
     let draws = draws.map(|(row, cell, limit, recent)| Draw { row, cell, sampling, limit, noise: 0, recent }).to_vec();

@@ -10,11 +10,11 @@ use crate::quant::Format;
 use crate::step::{Draw, Sampling};
 
 const VOCABULARY: usize = 101;
-const SIZES: Sizes = Sizes { batch: 200, pages: 8, threads: 2 };
+const SIZES: Sizes = Sizes { batch: 200, pages: 8, window_pages: 8, slots: 2, threads: 2 };
 
 /// Two llama layers under a tied table.
 fn llama(format: Format) -> Model {
-    let (mut draft, heads) = (Draft::new(4), Heads { heads: 4, kv_heads: 2, size: 24 });
+    let (mut draft, heads) = (Draft::new(4), Heads { heads: 4, kv_heads: 2, size: 24, window: None });
     let table = draft.random(format, [VOCABULARY, 64], 1.0);
     let stream = draft.builder.embed(table);
     for _ in 0..2 {
@@ -29,7 +29,7 @@ fn llama(format: Format) -> Model {
         draft.builder.add_linear(stream, hidden, down);
     }
     let norm = draft.norm(64);
-    draft.finish_with(Head { input: stream, norm, matrix: Matrix { weight: table, bias: None } })
+    draft.finish_with(Head { input: stream, norm, matrix: Matrix { weight: table, bias: None }, cap: None })
 }
 
 fn prompt(seed: u64, len: usize) -> Vec<u32> {
