@@ -30,4 +30,4 @@ pub use profile::{Kind, Profile};
 pub use quant::Format;
 pub use session::RequestId;
 pub use step::{Role, Sampling};
-pub use text::{Encoding, Message, Prompt, Tokenizer};
+pub use text::{ChatOptions, Encoding, Message, Prompt, Tokenizer};

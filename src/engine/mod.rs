@@ -117,8 +117,8 @@ impl Engine {
         let (prompt, mode) = match request.input {
             Input::Tokens(ids) => (ids, Mode::Raw),
             Input::Text(text) => (tokenizer.encode(&text, Encoding { bos: true, special: false })?, Mode::Raw),
-            Input::Chat(messages) => {
-                let prompt = tokenizer.encode_chat(&messages)?;
+            Input::Chat(messages, options) => {
+                let prompt = tokenizer.encode_chat_with(&messages, &options)?;
                 (prompt.tokens, Mode::Chat { thinking: prompt.thinking })
             }
         };

@@ -3,14 +3,14 @@
 use crate::error::{Error, Result};
 use crate::session::RequestId;
 use crate::step::Sampling;
-use crate::text::Message;
+use crate::text::{ChatOptions, Message};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub(super) enum Input {
-    Chat(Vec<Message>),
+    Chat(Vec<Message>, ChatOptions),
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -29,7 +29,7 @@ pub struct Request {
 impl Request {
     /// Answers a conversation, through the model's chat template. Control tokens typed in a message stay text.
     pub fn chat(messages: &[Message]) -> Self {
-        Self::new(Input::Chat(messages.to_vec()))
+        Self::new(Input::Chat(messages.to_vec(), ChatOptions::default()))
     }
 
     /// Continues plain text. Control tokens typed in it stay text.
@@ -49,6 +49,15 @@ impl Request {
     /// Stops after this many tokens. Otherwise a reply ends by itself, or when the context is full.
     pub fn max_tokens(mut self, count: usize) -> Self {
         self.max_tokens = Some(count);
+        self
+    }
+
+    /// Has the model reason before it answers a conversation, or not, where its chat template has a switch for that.
+    /// Otherwise the template decides.
+    pub fn thinking(mut self, on: bool) -> Self {
+        if let Input::Chat(_, options) = &mut self.input {
+            options.thinking = Some(on);
+        }
         self
     }
 

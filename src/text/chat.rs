@@ -43,6 +43,14 @@ impl Message {
     }
 }
 
+/// What a chat template is told besides the messages.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ChatOptions {
+    /// Whether the model should reason before it answers: the template's `enable_thinking`. `None` leaves it to the
+    /// template, and a template without that switch ignores it.
+    pub thinking: Option<bool>,
+}
+
 /// A conversation, ready for the model to answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -63,10 +71,18 @@ impl Tokenizer {
     /// [`Error::Template`] if the model has no template, or it fails or refuses the conversation. [`Error::Invalid`]
     /// for no messages, an unknown role or more than 16 MiB of text.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Prompt> {
-        let marked = self.render_marked(messages)?;
+        self.encode_chat_with(messages, &ChatOptions::default())
+    }
+
+    /// [`encode_chat`](Self::encode_chat), with options for the template.
+    ///
+    /// # Errors
+    /// Those of [`encode_chat`](Self::encode_chat).
+    pub fn encode_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
+        let marked = self.render_marked(messages, options)?;
         Ok(Prompt {
             tokens: self.encode_marked(&marked, Encoding { bos: true, special: true })?,
-            thinking: marked.trim_end().ends_with(self.vocabulary.think_tags().open),
+            thinking: self.vocabulary.think_tags().is_open_after(&marked),
         })
     }
 
@@ -76,10 +92,18 @@ impl Tokenizer {
     /// # Errors
     /// Those of [`encode_chat`](Self::encode_chat).
     pub fn render_chat(&self, messages: &[Message]) -> Result<String> {
-        Ok(marks::remove(&self.render_marked(messages)?))
+        self.render_chat_with(messages, &ChatOptions::default())
     }
 
-    fn render_marked(&self, messages: &[Message]) -> Result<String> {
+    /// [`render_chat`](Self::render_chat), with options for the template.
+    ///
+    /// # Errors
+    /// Those of [`encode_chat`](Self::encode_chat).
+    pub fn render_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        Ok(marks::remove(&self.render_marked(messages, options)?))
+    }
+
+    fn render_marked(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         check(messages)?;
         let template = self.template.as_ref().ok_or_else(|| {
             Error::Template("this model has no chat template\n  use --raw to continue plain text without one".into())
@@ -89,7 +113,7 @@ impl Tokenizer {
         let markup = Markup::new(&self.vocabulary, template.source());
         let render = |hide| {
             let marked: Vec<Message> = messages.iter().map(|message| markup.mark(message, hide)).collect();
-            compiled.render(&marked)
+            compiled.render(&marked, options)
         };
 
         // Marks can change what a template does, so take the safest marking that leaves its text as it was.
@@ -141,5 +165,5 @@ fn keeps_late_system_message(template: &Compiled) -> bool {
         Message::system(late),
         Message::user("c"),
     ];
-    template.render(&probe).is_ok_and(|text| text.contains(first) && text.contains(late))
+    template.render(&probe, &ChatOptions::default()).is_ok_and(|text| text.contains(first) && text.contains(late))
 }

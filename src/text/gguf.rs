@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use tokenizers::models::bpe::{BPE, BpeConfig, Merges, Vocab};
-use tokenizers::normalizers::{Prepend, Replace};
+use tokenizers::models::wordpiece::{WordPiece, WordPieceConfig};
+use tokenizers::normalizers::{BertNormalizer, NFC, Prepend, Replace};
 use tokenizers::pipeline::{Model, Normalizer, PostProcessor, PreTokenizer};
+use tokenizers::pre_tokenizers::BertPreTokenizer;
 use tokenizers::vocab::{AddedToken, AddedVocabulary};
 
 use super::splits::Splits;
 use super::template::Template;
 use super::vocabulary::{
-    Added, Alphabet, SENTENCEPIECE_SPACE, Vocabulary, check_size, damaged, is_end_of_turn, is_tag,
+    Added, Alphabet, SENTENCEPIECE_SPACE, Vocabulary, WORDPIECE_JOIN, check_size, damaged, is_end_of_turn, is_tag,
 };
 use super::{Tokenizer, marks};
 use crate::file::{Metadata, Value};
@@ -38,10 +40,18 @@ struct Scheme {
     alphabet: Alphabet,
     normalizers: Vec<Normalizer>,
     pre_tokenizer: PreTokenizer,
-    model: BpeConfig,
+    model: Model,
     space_prefix: bool,
-    /// Whether sequences start with BOS, when the file does not say.
-    bos: bool,
+    bos: Framing,
+    eos: Framing,
+}
+
+/// The token at one end of a text.
+#[derive(Clone, Copy)]
+struct Framing {
+    id: Option<u32>,
+    /// Whether the encoder adds it.
+    added: bool,
 }
 
 impl Tokenizer {
@@ -49,10 +59,12 @@ impl Tokenizer {
         let scheme = match text(metadata, "tokenizer.ggml.model").unwrap_or("none") {
             "gpt2" => byte_level,
             "llama" => sentencepiece,
+            "gemma4" => gemma4,
+            "bert" => wordpiece,
             other => {
                 return Err(Error::Unsupported(format!(
                     "the tokenizer model {other:?} is not supported\n  \
-                     these are: gpt2 (byte-level BPE), llama (SentencePiece)"
+                     these are: gpt2 (byte-level BPE), llama (SentencePiece), gemma4, bert (WordPiece)"
                 )));
             }
         };
@@ -60,20 +72,17 @@ impl Tokenizer {
         let scheme = scheme(&source)?;
         let vocabulary = Vocabulary::new(source.tokens, scheme.alphabet, source.added());
 
-        // SentencePiece numbers its own tokens unless told otherwise.
-        let default_id =
-            |id| (scheme.alphabet == Alphabet::SentencePiece && id < vocabulary.len() as u32).then_some(id);
-        let (bos, eos) = (source.id("bos").or(default_id(1)), source.id("eos").or(default_id(2)));
-        let stops = [eos, source.id("eot"), source.id("eom")].into_iter().flatten();
-        let named = [("bos", bos), ("eos", eos), ("unk", source.id("unknown")), ("pad", source.id("padding"))];
+        let Scheme { bos, eos, space_prefix, .. } = scheme;
+        let stops = [eos.id, source.id("eot"), source.id("eom")].into_iter().flatten();
+        let named = [("bos", bos.id), ("eos", eos.id), ("unk", source.id("unknown")), ("pad", source.id("padding"))];
         let named = named
             .into_iter()
             .filter_map(|(name, id)| Some((format!("{name}_token"), source.tokens[id? as usize].clone())));
 
-        let space_prefix = scheme.space_prefix;
         Ok(Self {
-            bos: bos.filter(|_| source.flag("add_bos_token").unwrap_or(scheme.bos)),
-            stops: stops.chain(vocabulary.ends_of_turn()).collect(),
+            bos: bos.id.filter(|_| bos.added),
+            eos: eos.id.filter(|_| eos.added),
+            stops: vocabulary.stops(stops),
             template: text(metadata, "tokenizer.chat_template").map(|text| Template::new(text, named.collect())),
             encoder: encoder(scheme, &vocabulary, metadata).map_err(damaged)?,
             vocabulary,
@@ -144,6 +153,25 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// BOS or EOS as the file has it, and as the kind of tokenizer does where the file is silent.
+    fn framing(&self, role: &str, id: Option<u32>, added: bool) -> Framing {
+        Framing {
+            id: self.id(role).or(id.filter(|&id| (id as usize) < self.tokens.len())),
+            added: self.flag(&format!("add_{role}_token")).unwrap_or(added),
+        }
+    }
+
+    fn merges(&self) -> Result<Merges> {
+        let Some(Value::Texts(merges)) = self.get("merges") else {
+            return Err(damaged("tokenizer.ggml.merges is missing"));
+        };
+        let pair = |merge: &String| match merge.split_once(' ') {
+            Some((left, right)) => Ok((left.into(), right.into())),
+            None => Err(damaged(format!("the merge {merge:?} is not a pair"))),
+        };
+        merges.iter().map(pair).collect()
+    }
+
     fn entries(&self) -> impl Iterator<Item = (u32, &'a str, Kind)> {
         (0..).zip(self.tokens).zip(&self.kinds).map(|((id, token), &kind)| (id, token.as_str(), kind))
     }
@@ -171,26 +199,20 @@ fn is_padding(token: &str) -> bool {
 
 fn byte_level(source: &Source) -> Result<Scheme> {
     let splits = Splits::named(text(source.metadata, "tokenizer.ggml.pre").unwrap_or("default"))?;
-    let Some(Value::Texts(merges)) = source.get("merges") else {
-        return Err(damaged("tokenizer.ggml.merges is missing"));
-    };
-    let pair = |merge: &String| match merge.split_once(' ') {
-        Some((left, right)) => Ok((left.into(), right.into())),
-        None => Err(damaged(format!("the merge {merge:?} is not a pair"))),
-    };
     let mut model = BpeConfig::default();
     // Added tokens are written plainly, so one with white space would pass for its twin in the byte alphabet.
     model.vocab = source.vocab(|token, kind| kind == Kind::Normal || !token.contains(char::is_whitespace));
-    model.merges = merges.iter().map(pair).collect::<Result<_>>()?;
+    model.merges = source.merges()?;
     model.byte_level = true;
     model.ignore_merges = splits.whole_words;
     Ok(Scheme {
         alphabet: Alphabet::ByteLevel,
-        normalizers: Vec::new(),
+        normalizers: Vec::from_iter((source.flag("normalizer.nfc") == Some(true)).then_some(Normalizer::NFC(NFC))),
         pre_tokenizer: splits.pre_tokenizer()?,
-        model,
+        model: Model::BPE(BPE::from_config(model).map_err(damaged)?),
         space_prefix: false,
-        bos: splits.bos,
+        bos: source.framing("bos", None, splits.bos),
+        eos: source.framing("eos", None, false),
     })
 }
 
@@ -200,22 +222,65 @@ fn sentencepiece(source: &Source) -> Result<Scheme> {
         Some(Value::Floats(scores)) if scores.len() >= source.tokens.len() => scores,
         Some(_) => return Err(damaged(format!("it lacks a score for each of its {} tokens", source.tokens.len()))),
     };
+    let vocab = source.vocab(|_, kind| kind != Kind::Control);
+    let merges = merges_by_score(source, scores, &vocab);
+    unsplit(source, vocab, merges, source.flag("add_space_prefix").unwrap_or(true))
+}
+
+/// SentencePiece's alphabet, with a list of merges in place of scores.
+fn gemma4(source: &Source) -> Result<Scheme> {
+    let scheme = unsplit(source, source.vocab(|_, _| true), source.merges()?, false)?;
+    // The first conversions say that it takes no BOS, and it writes nonsense without one.
+    Ok(Scheme { bos: Framing { added: true, ..scheme.bos }, ..scheme })
+}
+
+/// BPE over characters, on text that is not cut into words.
+fn unsplit(source: &Source, vocab: Vocab, merges: Merges, space_prefix: bool) -> Result<Scheme> {
     let mut model = BpeConfig::default();
-    model.vocab = source.vocab(|_, kind| kind != Kind::Control);
-    model.merges = merges_by_score(source, scores, &model.vocab);
+    (model.vocab, model.merges) = (vocab, merges);
     model.unk_token = source.entries().find(|entry| entry.2 == Kind::Unknown).map(|(_, token, _)| token.into());
     model.byte_fallback = true;
 
-    let space_prefix = source.flag("add_space_prefix").unwrap_or(true);
     let prefix = space_prefix.then(|| Normalizer::Prepend(Prepend::new(SENTENCEPIECE_SPACE.into())));
     let spaces = Normalizer::Replace(Replace::new(" ", SENTENCEPIECE_SPACE).map_err(damaged)?);
     Ok(Scheme {
         alphabet: Alphabet::SentencePiece,
         normalizers: prefix.into_iter().chain([spaces]).collect(),
         pre_tokenizer: PreTokenizer::None,
-        model,
+        model: Model::BPE(BPE::from_config(model).map_err(damaged)?),
         space_prefix,
-        bos: true,
+        bos: source.framing("bos", Some(1), true),
+        eos: source.framing("eos", Some(2), false),
+    })
+}
+
+/// GGUF marks the tokens that start a word, as SentencePiece does, where WordPiece marks those that continue one.
+fn wordpiece(source: &Source) -> Result<Scheme> {
+    let spelling = |token: &str, kind| match token.strip_prefix(SENTENCEPIECE_SPACE) {
+        Some(word) => word.into(),
+        None if kind == Kind::Normal => format!("{WORDPIECE_JOIN}{token}"),
+        None => token.into(),
+    };
+    let mut model = WordPieceConfig::default();
+    model.vocab = source.entries().map(|(id, token, kind)| (spelling(token, kind), id)).collect();
+    if let Some(id) = source.id("unknown") {
+        model.unk_token = spelling(&source.tokens[id as usize], source.kinds[id as usize]);
+    }
+    let framing = |roles: [&str; 2], token: &str| Framing {
+        id: roles.into_iter().find_map(|role| source.id(role)).or(model.vocab.get(token).copied()),
+        added: true,
+    };
+    let lowercase = source.flag("normalizer.lowercase").unwrap_or(true);
+    let normalizer = BertNormalizer::new(true, true, source.flag("normalizer.strip_accents"), lowercase);
+    Ok(Scheme {
+        alphabet: Alphabet::SentencePiece,
+        normalizers: vec![Normalizer::Bert(normalizer)],
+        pre_tokenizer: PreTokenizer::Bert(BertPreTokenizer),
+        space_prefix: true,
+        bos: framing(["cls", "bos"], "[CLS]"),
+        // The key is misspelled in the format.
+        eos: framing(["seperator", "eos"], "[SEP]"),
+        model: Model::WordPiece(WordPiece::from_config(model).map_err(damaged)?),
     })
 }
 
@@ -239,7 +304,9 @@ fn merges_by_score(source: &Source, scores: &[f32], vocab: &Vocab) -> Merges {
 fn encoder(scheme: Scheme, vocabulary: &Vocabulary, metadata: &Metadata) -> tokenizers::Result<tokenizers::Tokenizer> {
     // Phi-3's chat tokens swallow the white space after them, and GGUF has no key that says so.
     let name = text(metadata, "general.name").unwrap_or_default().to_lowercase();
-    let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+    let is_phi3 = name.contains("phi-3")
+        || name.contains("phi3")
+        || text(metadata, "general.architecture") == Some("phi3") && scheme.alphabet == Alphabet::SentencePiece;
     let tokens = vocabulary.added().map(|(_, token)| {
         let rstrip = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.text.as_str());
         AddedToken::from(&token.text, token.control).normalized(false).rstrip(rstrip)
@@ -258,7 +325,7 @@ fn encoder(scheme: Scheme, vocabulary: &Vocabulary, metadata: &Metadata) -> toke
         normalizers,
         None,
         scheme.pre_tokenizer,
-        Model::BPE(BPE::from_config(scheme.model)?),
+        scheme.model,
         PostProcessor::default(),
         None,
         BTreeMap::new(),

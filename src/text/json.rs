@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use tokenizers::piece_normalizers::PrependScheme;
-use tokenizers::pipeline::{Normalizer, PieceNormalizer};
+use tokenizers::pipeline::{Normalizer, PieceNormalizer, Token};
 
 use super::template::Template;
 use super::vocabulary::{Added, Alphabet, Vocabulary, check_size, damaged, is_markup};
@@ -47,26 +47,34 @@ impl Tokenizer {
             spellings[id as usize].clone_from(&token.content);
             added.insert(id, Added { text: token.content, control: token.special });
         }
-        let alphabet =
-            if document["model"]["byte_level"] == true { Alphabet::ByteLevel } else { Alphabet::SentencePiece };
+        let alphabet = match &document["model"] {
+            model if model["type"] == "WordPiece" => Alphabet::WordPiece,
+            model if model["byte_level"] == true => Alphabet::ByteLevel,
+            _ => Alphabet::SentencePiece,
+        };
         let vocabulary = Vocabulary::new(&spellings, alphabet, added);
 
         let named_id = |name: &str| encoder.token_to_id(named.get(name)?);
-        let prefix = encoder.get_post_processor().single().prefix.first().map(|(token, _)| token.id());
-        let bos = match settings["add_bos_token"].as_bool() {
-            Some(true) => named_id("bos_token").or(prefix),
-            Some(false) => None,
-            None => prefix,
+        let frame = encoder.get_post_processor().single();
+        let framing = |name: &str, own: Option<&(Token, u8)>| {
+            let own = own.map(|(token, _)| token.id());
+            let id = match settings[format!("add_{name}")].as_bool() {
+                Some(true) => named_id(name).or(own),
+                Some(false) => None,
+                None => own,
+            };
+            id.filter(|&id| (id as usize) < vocabulary.len())
         };
-        let mut stops: Vec<u32> = vocabulary.ends_of_turn().chain(named_id("eos_token")).collect();
+        let mut stops = Vec::from_iter(named_id("eos_token"));
         stops.extend(eos_ids(&parse("config.json", files.config.as_deref())?));
         stops.extend(eos_ids(&parse("generation_config.json", files.generation_config.as_deref())?));
 
         Ok(Self {
-            bos: bos.filter(|&id| (id as usize) < vocabulary.len()),
-            stops,
+            bos: framing("bos_token", frame.prefix.first()),
+            eos: framing("eos_token", frame.suffix.last()),
+            stops: vocabulary.stops(stops),
             template: template.map(|text| Template::new(text, named)),
-            space_prefix: adds_space_prefix(&encoder),
+            space_prefix: alphabet == Alphabet::WordPiece || adds_space_prefix(&encoder),
             encoder,
             vocabulary,
         })
@@ -81,7 +89,7 @@ fn parse(name: &str, text: Option<&str>) -> Result<Value> {
 
 fn unsupported(cause: impl std::fmt::Display) -> Error {
     Error::Unsupported(format!(
-        "cannot use tokenizer.json: {cause}\n  BPE is supported, both byte-level and in SentencePiece's style"
+        "cannot use tokenizer.json: {cause}\n  WordPiece and BPE are supported, the latter both byte-level and in SentencePiece's style"
     ))
 }
 
@@ -110,7 +118,8 @@ fn eos_ids(file: &Value) -> impl Iterator<Item = u32> {
 
 /// The model's tokens in order of id. Gaps are empty.
 fn spellings(model: &Value) -> Result<Vec<&str>> {
-    let Some(vocab) = model["vocab"].as_object().filter(|_| model["type"] == "BPE") else {
+    let Some(vocab) = model["vocab"].as_object().filter(|_| model["type"] == "BPE" || model["type"] == "WordPiece")
+    else {
         return Err(unsupported(format!("its model is {}", model["type"])));
     };
     let mut spellings = Vec::with_capacity(vocab.len());

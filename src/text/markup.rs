@@ -39,7 +39,7 @@ impl<'a> Markup<'a> {
     }
 
     pub fn mark(&self, message: &Message, hide: Hide) -> Message {
-        let ThinkTags { open, close } = self.think;
+        let ThinkTags { open, close, .. } = self.think;
         let content = message.content.as_str();
         // Templates trim a message before they join it to other text.
         let trimmed = content.trim_end();

@@ -14,7 +14,7 @@ mod tests;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::{Message, Prompt};
+pub use chat::{ChatOptions, Message, Prompt};
 pub(crate) use json::Files;
 pub(crate) use reply::{Mode, Piece, Reply};
 pub use tokenizer::{Encoding, Tokenizer};

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Tokenizer;
-use super::vocabulary::ThinkTags;
+use super::vocabulary::{Harmony, ThinkTags};
 
 /// What the generated text follows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +28,10 @@ pub(crate) enum Piece {
 enum Stage {
     /// A think block may yet open.
     Start,
+    /// A think block has opened, and its label may yet follow.
+    Label,
+    /// The header of a harmony message, which is held until it is whole and never shown.
+    Header,
     Reasoning,
     Answer,
     Stopped,
@@ -42,6 +46,7 @@ pub(crate) struct Reply {
     /// Where a tag has a token, the same letters spelled out are only a quotation.
     open_id: Option<u32>,
     close_id: Option<u32>,
+    harmony: Option<Harmony>,
     stage: Stage,
     /// The start of a character.
     bytes: Vec<u8>,
@@ -66,6 +71,7 @@ impl Reply {
             tags,
             open_id: tokenizer.vocabulary.find_added(tags.open),
             close_id: tokenizer.vocabulary.find_added(tags.close),
+            harmony: tokenizer.vocabulary.harmony().filter(|_| mode != Mode::Raw),
             stage,
             bytes: Vec::new(),
             held: String::new(),
@@ -77,12 +83,25 @@ impl Reply {
 
     /// Takes the next token and emits the text that is now certain. Returns whether a stop string has completed.
     pub fn push(&mut self, id: u32, emit: &mut impl FnMut(Piece)) -> bool {
+        let opens_header = self.harmony.is_some_and(|each| [each.start, each.channel, each.end].contains(&id));
         match self.stage {
             Stage::Stopped => {}
-            Stage::Start if Some(id) == self.open_id && self.bytes.is_empty() && self.held.trim().is_empty() => {
-                self.enter(Stage::Reasoning, self.held.len());
+            _ if opens_header => {
+                self.advance(true, emit);
+                if self.stage != Stage::Stopped {
+                    self.stage = Stage::Header;
+                }
             }
-            Stage::Reasoning if Some(id) == self.close_id => {
+            Stage::Header if self.harmony.is_some_and(|harmony| harmony.message == id) => {
+                // A message with a recipient is a call to a tool, and not meant for the user either.
+                let private = self.held.contains("analysis") || self.held.contains("to=");
+                self.enter(if private { Stage::Reasoning } else { Stage::Answer }, self.held.len());
+                self.skip_padding = false;
+            }
+            Stage::Start if Some(id) == self.open_id && self.bytes.is_empty() && self.held.trim().is_empty() => {
+                self.enter(Stage::Label, self.held.len());
+            }
+            Stage::Label | Stage::Reasoning if Some(id) == self.close_id => {
                 self.advance(true, emit);
                 self.enter(Stage::Answer, 0);
             }
@@ -118,11 +137,16 @@ impl Reply {
                 Stage::Start => {
                     let text = self.held.trim_start();
                     match text.strip_prefix(self.tags.open).filter(|_| self.open_id.is_none()) {
-                        Some(rest) => self.enter(Stage::Reasoning, self.held.len() - rest.len()),
+                        Some(rest) => self.enter(Stage::Label, self.held.len() - rest.len()),
                         None if !end && self.tags.open.starts_with(text) => return,
                         None => self.stage = Stage::Answer,
                     }
                 }
+                Stage::Label => match self.held.starts_with(self.tags.label) {
+                    true => self.enter(Stage::Reasoning, self.tags.label.len()),
+                    false if !end && self.tags.label.starts_with(&self.held) => return,
+                    false => self.stage = Stage::Reasoning,
+                },
                 Stage::Reasoning => {
                     let spelled = self.close_id.is_none().then_some(self.tags.close);
                     let (text, closed) = take_until(&mut self.held, spelled.as_slice(), end);
@@ -140,7 +164,7 @@ impl Reply {
                     }
                     self.stage = Stage::Stopped;
                 }
-                Stage::Stopped => return,
+                Stage::Header | Stage::Stopped => return,
             }
         }
     }

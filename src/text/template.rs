@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::{Message, marks, python};
+use super::{ChatOptions, Message, marks, python};
 use crate::{Error, Result};
 
 /// One unit pays for an instruction or for 64 bytes of text, so this bounds both time and memory.
@@ -51,12 +51,13 @@ impl Template {
 
 impl Compiled<'_> {
     /// The conversation, followed by the opening of the assistant's turn.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
+    pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let variables = minijinja::context! {
             messages => minijinja::value::Serde(messages),
             add_generation_prompt => true,
             tools => Value::from(()),
             documents => Value::from(()),
+            enable_thinking => options.thinking.map_or(Value::UNDEFINED, Value::from),
         };
         self.environment.get_template("chat").and_then(|template| template.render(variables)).map_err(failed)
     }

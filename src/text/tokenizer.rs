@@ -32,6 +32,7 @@ pub struct Tokenizer {
     pub(super) vocabulary: Vocabulary,
     pub(super) template: Option<Template>,
     pub(super) bos: Option<u32>,
+    pub(super) eos: Option<u32>,
     pub(super) stops: Vec<u32>,
     /// Whether the encoder puts a space before the text, as SentencePiece does.
     pub(super) space_prefix: bool,
@@ -70,6 +71,12 @@ impl Tokenizer {
         self.bos
     }
 
+    /// The token that closes a whole text, such as one to embed, for models that use one. BERT's is `[SEP]`.
+    /// [`encode`](Self::encode) never adds it, as a prompt is not a whole text.
+    pub fn eos(&self) -> Option<u32> {
+        self.eos
+    }
+
     /// Whether `id` ends a reply: the end of the text, of a turn or of a message.
     pub fn is_stop(&self, id: u32) -> bool {
         self.stops.contains(&id)
@@ -87,6 +94,7 @@ impl std::fmt::Debug for Tokenizer {
         f.debug_struct("Tokenizer")
             .field("len", &self.len())
             .field("bos", &self.bos)
+            .field("eos", &self.eos)
             .field("stops", &self.stops)
             .finish_non_exhaustive()
     }

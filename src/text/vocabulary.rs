@@ -10,6 +10,9 @@ const MAX_TOKENS: usize = 1 << 22;
 /// Stands for a space in SentencePiece vocabularies.
 pub(super) const SENTENCEPIECE_SPACE: &str = "▁";
 
+/// Starts the WordPiece tokens that continue a word.
+pub(super) const WORDPIECE_JOIN: &str = "##";
+
 /// Tokens that end a turn, whichever id a file declares as its EOS.
 const END_OF_TURN: &[&str] = &[
     "<|im_end|>",
@@ -26,6 +29,7 @@ const END_OF_TURN: &[&str] = &[
     "<end_of_turn>",
     "<end_of_utterance>",
     "<turn|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 ];
 
@@ -36,14 +40,34 @@ const END_IF_CONTROL: &[&str] = &["</s>", "<eos>"];
 #[derive(Clone, Copy)]
 pub(super) struct ThinkTags {
     pub open: &'static str,
+    /// A word that follows `open`, and is no part of the reasoning.
+    pub label: &'static str,
     pub close: &'static str,
 }
 
-const THINK_TAGS: [ThinkTags; 3] = [
-    ThinkTags { open: "<think>", close: "</think>" },
-    ThinkTags { open: "[THINK]", close: "[/THINK]" },
-    ThinkTags { open: "<seed:think>", close: "</seed:think>" },
+const THINK_TAGS: [ThinkTags; 4] = [
+    ThinkTags { open: "<think>", label: "", close: "</think>" },
+    ThinkTags { open: "[THINK]", label: "", close: "[/THINK]" },
+    ThinkTags { open: "<seed:think>", label: "", close: "</seed:think>" },
+    ThinkTags { open: "<|channel>", label: "thought", close: "<channel|>" },
 ];
+
+impl ThinkTags {
+    /// Whether a prompt ends with the opening of a think block.
+    pub fn is_open_after(&self, prompt: &str) -> bool {
+        prompt.trim_end().strip_suffix(self.label).is_some_and(|rest| rest.ends_with(self.open))
+    }
+}
+
+/// The tokens of OpenAI's harmony format, in which a turn is several messages, each with a header that names its
+/// channel: `<|start|>assistant<|channel|>analysis<|message|>text<|end|>`.
+#[derive(Clone, Copy)]
+pub(super) struct Harmony {
+    pub start: u32,
+    pub channel: u32,
+    pub message: u32,
+    pub end: u32,
+}
 
 /// How a vocabulary writes bytes as text.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +76,8 @@ pub(super) enum Alphabet {
     ByteLevel,
     /// `▁` for a space, and `<0xNN>` for a lone byte.
     SentencePiece,
+    /// A space before every token that does not start with [`WORDPIECE_JOIN`].
+    WordPiece,
 }
 
 /// A token that is matched whole, before text is split into words.
@@ -81,6 +107,10 @@ impl Vocabulary {
                 (Some(token), Alphabet::ByteLevel) => bytes.extend(token.text.bytes()),
                 (None, Alphabet::ByteLevel) => push_byte_level(spelling, &mut bytes),
                 (_, Alphabet::SentencePiece) => push_sentencepiece(spelling, &mut bytes),
+                (_, Alphabet::WordPiece) => match spelling.strip_prefix(WORDPIECE_JOIN) {
+                    Some(rest) => bytes.extend(rest.bytes()),
+                    None => bytes.extend(" ".bytes().chain(spelling.bytes())),
+                },
             }
             bounds.push(bytes.len());
         }
@@ -107,14 +137,23 @@ impl Vocabulary {
         self.added().find(|(_, token)| token.text == text).map(|(id, _)| id)
     }
 
-    /// The ids that end a turn by their spelling alone.
-    pub fn ends_of_turn(&self) -> impl Iterator<Item = u32> {
+    /// The ids that end a turn: those that the model's files have `declared`, and those that do by their spelling.
+    pub fn stops(&self, declared: impl IntoIterator<Item = u32>) -> Vec<u32> {
         // Where a turn ends with `<|return|>`, `<|end|>` only closes one of its messages.
-        let exempt = self.find_added("<|return|>").map(|_| "<|end|>");
-        self.added().filter_map(move |(id, token)| {
+        let exempt = self.find_added("<|return|>").and(self.find_added("<|end|>"));
+        let spelled = self.added().filter_map(|(id, token)| {
             let text = token.text.as_str();
-            let ends = is_end_of_turn(text) || token.control && END_IF_CONTROL.contains(&text);
-            (ends && exempt != Some(text)).then_some(id)
+            (is_end_of_turn(text) || token.control && END_IF_CONTROL.contains(&text)).then_some(id)
+        });
+        declared.into_iter().chain(spelled).filter(|&id| exempt != Some(id)).collect()
+    }
+
+    pub fn harmony(&self) -> Option<Harmony> {
+        Some(Harmony {
+            start: self.find_added("<|start|>")?,
+            channel: self.find_added("<|channel|>")?,
+            message: self.find_added("<|message|>")?,
+            end: self.find_added("<|end|>")?,
         })
     }
 

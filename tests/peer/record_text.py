@@ -59,6 +59,51 @@ TEMPLATES = {
 {% set state = namespace(count=0) %}{% for m in messages[::-1] %}{% set state.count = state.count + 1 %}{% endfor %}
 {{ state.count }} {{ messages[0].content | length }} {{ strftime_now('%d %b %Y') | length }} {{ missing is defined }}""",
 }
+# These are recorded with thinking on, off and left open, and have the constructs of the templates that reason.
+SWITCHED = {
+    "opt-out": r"""{%- macro text(content, tidy=true) %}
+    {%- if content is string %}{{ content | trim if tidy else content }}
+    {%- elif content is iterable and content is not mapping %}{{ raise_exception('Text only.') }}{% endif %}
+{%- endmacro %}
+{%- set seen = namespace(question=messages | length - 1, found=false) %}
+{%- for turn in messages[::-1] if not seen.found %}
+    {%- if turn.role == 'user' and not text(turn.content).startswith('[result]') %}
+        {%- set seen.found = true %}{% set seen.question = messages | length - 1 - loop.index0 %}
+    {%- endif %}
+{%- endfor %}{{ bos_token }}
+{%- for turn in messages %}
+    {%- set thought = turn.reasoning_content if turn.reasoning_content is string else '' %}
+    {%- if not (loop.previtem and loop.previtem.role == turn.role) %}{{ '<|im_start|>' ~ turn.role ~ '\n' }}{% endif %}
+    {{- thought.rstrip('\n') + text(turn.content, tidy=loop.index0 < seen.question) }}
+    {%- if loop.last or loop.nextitem.role != turn.role %}{{ '<|im_end|>\n' }}{% endif %}
+{%- endfor %}
+{{- '<|im_start|><think>\n' }}{% if enable_thinking is defined and enable_thinking is false %}</think>{% endif %}""",
+    "opt-in": r"""{%- macro answer(content) -%}
+    {%- set kept = namespace(text='') -%}
+    {%- for part in content.split('</think>') -%}{%- set kept.text = kept.text + part.split('<think>')[0] -%}{%- endfor -%}
+    {{- kept.text | trim -}}
+{%- endmacro -%}
+{#- The switch goes into the system turn. -#}
+{{- bos_token -}}{%- if enable_thinking or tools or messages[0]['role'] in ['system', 'developer'] -%}
+    {{- 'rules: ' ~ ('ponder' if enable_thinking is defined and enable_thinking) -}}
+{%- endif -%}
+{%- for turn in messages -%}
+    {%- set before = namespace(role=None) -%}
+    {%- for at in range(loop.index0 - 1, -1, -1) -%}{%- set before.role = before.role or messages[at].role -%}{%- endfor -%}
+    {%- set body -%}{{ answer(turn['content']) }}{{ turn.get('reasoning') or turn.get('notes', '') }}{%- endset -%}
+    <|im_start|>{{ before.role }} {{ body }}{{ '!' if turn['tool_calls'] }}<|im_end|>
+{%- endfor -%}
+{%- if not enable_thinking | default(false) -%}<think></think>{%- endif -%}""",
+    "rebound": r"""{%- set enable_thinking = enable_thinking if enable_thinking is defined else True %}
+{%- if effort is not defined %}{% set effort = "medium" %}{% endif %}
+{%- set messages = messages[1:] if messages[0].role == "system" else messages %}
+{{- bos_token + effort }}
+{%- for turn in messages %}
+    {%- if "thinking" in turn or "tool_calls" in turn %}{{ raise_exception("Unexpected field.") }}{% endif %}
+    {{- messages[loop.index:] | length }}{{ (turn.content | default('-', true)).strip() | string }}<|im_end|>
+{%- endfor %}
+{{- '<think>\n' if enable_thinking else '<think></think>' }}""",
+}
 CONVERSATIONS = [
     [("user", "Hi")],
     [("system", 'Be "brief" /quiet'), ("user", "  a < b, <b>é\n"), ("assistant", " 12 <"), ("user", "\nThe cat")],
@@ -103,6 +148,44 @@ def train_sentencepiece() -> Json:
     return {"model": "llama", "tokens": tokens, "scores": scores}
 
 
+def cuts(tokens: list[str]) -> list[tuple[str, str]]:
+    """A merge for each way to join two tokens into a third."""
+    pairs = [(token[:at], token[at:]) for token in tokens if token[0] != "<" for at in range(1, len(token))]
+    return [(left, right) for left, right in pairs if left in tokens and right in tokens]
+
+
+def gemma4(sentencepiece: Json) -> Json:
+    tokens = [*sentencepiece["tokens"], "\n", "\n\n"]
+    return {"model": "gemma4", "tokens": tokens, "merges": [" ".join(pair) for pair in cuts(tokens)]}
+
+
+def wordpiece() -> tuple[Tokenizer, Json]:
+    """A tokenizer, and its vocabulary as GGUF spells it."""
+    tokenizer = Tokenizer(models.WordPiece())
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    words = sorted(word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(TEXT)))
+    control = ["[UNK]", "[CLS]", "[SEP]"]
+    pieces = [piece for word in words for piece in (word[:3], *(f"##{letter}" for letter in word[3:]))]
+    tokens = list(dict.fromkeys(control + pieces))
+    tokenizer.model = models.WordPiece({token: id for id, token in enumerate(tokens)})
+    tokenizer.add_special_tokens(control)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    # Published files carry both, and neither may be applied.
+    tokenizer.enable_truncation(8)
+    tokenizer.enable_padding(length=512)
+    spelled = control + [token[2:] if token.startswith("##") else f"▁{token}" for token in tokens[3:]]
+    ids = {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2}
+    return tokenizer, {"model": "bert", "tokens": spelled, "token_type": [3] * 3 + [1] * len(tokens[3:]), **ids}
+
+
+def record_wordpiece() -> Json:
+    tokenizer, vocabulary = wordpiece()
+    document = json.loads(tokenizer.to_str())
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return {"tokenizer": document, "gguf": vocabulary, "ids": tokenizer.encode(TEXT + UNSEEN).ids}
+
+
 def complete(vocabulary: Json) -> Json:
     types = {**dict.fromkeys(CONTROL, 3), **dict.fromkeys(USER_DEFINED, 4), "<unk>": 2}
     token_type = [types.get(token, 6 if token.startswith("<0x") else 1) for token in vocabulary["tokens"]]
@@ -130,6 +213,7 @@ def record_gguf(vocabularies: Json) -> list[Json]:
     cases += [("gpt2", {"pre": "smollm", "add_bos_token": True}, False)]
     cases += [("llama", {}, True), ("llama", {}, False)]
     cases += [("llama", {"add_space_prefix": False, "add_bos_token": False}, True)]
+    cases += [("gemma4", {}, True), ("gemma4", {"add_bos_token": False}, True)]
     entries: dict[str, Json] = {}
     for model, keys, special in cases:
         # Pixtral has Tekken's tokenizer, but older builds of llama.cpp split it as Llama 3.
@@ -152,11 +236,12 @@ def hugging_face(vocabulary: Json, style: str) -> Tokenizer:
         steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     else:
-        cuts = [(token[:at], token[at:]) for token in tokens if token[0] != "<" for at in range(1, len(token))]
-        merges = [(left, right) for left, right in cuts if left in vocab and right in vocab]
-        tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+        tokenizer = Tokenizer(models.BPE(vocab, cuts(tokens), unk_token="<unk>", byte_fallback=True))
         if style == "metaspace":
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        elif style == "gemma":
+            tokenizer.normalizer = normalizers.Replace(" ", "▁")
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
         else:
             tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer.add_special_tokens([AddedToken(token, rstrip=token == "</s>", normalized=False) for token in CONTROL])
@@ -169,25 +254,29 @@ def record_folder(vocabulary: Json, style: str) -> Json:
     tokenizer = hugging_face(vocabulary, style)
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
     chats = []
-    for name, template in TEMPLATES.items():
+    cases: list[tuple[str, Json]] = [(name, {}) for name in TEMPLATES | SWITCHED]
+    cases += [(name, {"enable_thinking": on}) for name in SWITCHED for on in (True, False)]
+    for name, switch in cases:
         for turns in CONVERSATIONS if style == "byte-level" or name == "turns" else []:
             messages = [{"role": role, "content": content} for role, content in turns]
-            options = {"chat_template": template, "add_generation_prompt": True}
+            options = {"chat_template": (TEMPLATES | SWITCHED)[name], "add_generation_prompt": True, **switch}
             text = wrapped.apply_chat_template(messages, tokenize=False, **options)
             ids = wrapped.apply_chat_template(messages, **options)["input_ids"]
-            chats.append({"template": name, "messages": messages, "text": text, "ids": ids})
+            chats.append({"template": name, "messages": messages, "text": text, "ids": ids, **switch})
     return {"tokenizer": json.loads(tokenizer.to_str()), "ids": tokenizer.encode(TEXT + UNSEEN).ids, "chats": chats}
 
 
 def main() -> None:
     vocabularies = {"gpt2": complete(train_byte_level()), "llama": complete(train_sentencepiece())}
-    styles = {"byte-level": "gpt2", "metaspace": "llama", "prepend": "llama"}
+    vocabularies["gemma4"] = complete(gemma4(vocabularies["llama"]))
+    styles = {"byte-level": "gpt2", "metaspace": "llama", "prepend": "llama", "gemma": "gemma4"}
     record = {
         "text": TEXT + UNSEEN,
-        "templates": TEMPLATES,
+        "templates": TEMPLATES | SWITCHED,
         "vocabularies": vocabularies,
         "gguf": record_gguf(vocabularies),
         "folders": {style: record_folder(vocabularies[model], style) for style, model in styles.items()},
+        "wordpiece": record_wordpiece(),
     }
     text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
     Path(__file__).parents[1].joinpath("data", "text.json").write_text(text + "\n", encoding="utf-8")

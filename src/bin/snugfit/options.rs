@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use snugfit::{Device, Error, Format, Model, Options, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use snugfit::{ChatOptions, Device, Error, Format, Message, Model, Options, Result, Tokenizer};
 
-use crate::devices;
+use crate::{devices, output};
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
@@ -110,6 +111,26 @@ impl FromStr for DeviceChoice {
             "cuda" => Err("this build has no CUDA path\n  --device gpu runs NVIDIA cards through Vulkan or DX12"),
             _ => text.parse().map(Self::Index).map_err(|_| "use auto, gpu, cpu or a number from `snugfit devices`"),
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ThinkArgs {
+    /// Whether the model reasons before it answers [default: as its chat template has it]
+    #[arg(long, alias = "reasoning", value_name = "on|off", hide_possible_values = true)]
+    #[arg(value_parser = PossibleValuesParser::new(["on", "off"]).map(|word| word == "on"))]
+    pub think: Option<bool>,
+}
+
+impl ThinkArgs {
+    /// The prompt of a conversation, with a note if `--think` makes no difference to it.
+    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
+        let encode = |thinking| tokenizer.encode_chat_with(messages, &ChatOptions { thinking });
+        let prompt = encode(self.think)?;
+        if self.think.is_some_and(|on| encode(Some(!on)).is_ok_and(|opposite| opposite == prompt)) {
+            output::note("this model's chat template has no switch for thinking, so --think changes nothing");
+        }
+        Ok(prompt.tokens)
     }
 }
 

@@ -7,7 +7,7 @@ use std::{panic, thread};
 
 use snugfit::{Encoding, Engine, Error, Finish, Kind, Message, Model, Plan, Request, Result, Sampling};
 
-use crate::options::{ModelArgs, OrOpen, PlanArgs};
+use crate::options::{ModelArgs, OrOpen, PlanArgs, ThinkArgs};
 use crate::{chat, input, output, progress, reply};
 
 /// Up to this many bytes of weights load on the CPU in about the time that a tokenizer takes to build.
@@ -30,8 +30,10 @@ pub struct Args {
     #[arg(long, alias = "system-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     /// Continue the prompt as plain text, without the chat template
-    #[arg(long, conflicts_with = "system")]
+    #[arg(long, conflicts_with_all = ["system", "think"])]
     raw: bool,
+    #[command(flatten)]
+    thinking: ThinkArgs,
     #[command(flatten)]
     generation: Generation,
     #[command(flatten)]
@@ -97,23 +99,24 @@ pub async fn main(mut args: Args) -> Result<()> {
     let model = args.model.open().await?;
     args.generation.sampling(&model).check()?;
     let mut messages = Vec::from_iter(args.system.as_ref().map(Message::system));
+    let count_chat = |messages: &[Message]| Ok(args.thinking.encode(&*model.tokenizer()?, messages)?.len());
+    let prepare =
+        |request| args.thinking.think.into_iter().fold(args.generation.apply(request, &model), Request::thinking);
 
     let Some(prompt) = args.read_prompt()? else {
         // The template is tried on a first message, as one that cannot work should not cost a load.
         let first = [messages.as_slice(), &[Message::user("Hello")]].concat();
-        let engine = load(&model, &args.plan, || Ok(model.tokenizer()?.encode_chat(&first)?.tokens.len()))?;
-        return chat::converse(engine, messages, |request| args.generation.apply(request, &model)).await;
+        let engine = load(&model, &args.plan, || count_chat(&first))?;
+        return chat::converse(engine, messages, prepare).await;
     };
     let (mut engine, request) = if args.raw {
         let count = || Ok(model.tokenizer()?.encode(&prompt, Encoding::default())?.len());
         (load(&model, &args.plan, count)?, Request::text(prompt))
     } else {
         messages.push(Message::user(prompt));
-        let count = || Ok(model.tokenizer()?.encode_chat(&messages)?.tokens.len());
-        (load(&model, &args.plan, count)?, Request::chat(&messages))
+        (load(&model, &args.plan, || count_chat(&messages))?, Request::chat(&messages))
     };
-    let request = args.generation.apply(request, &model);
-    if let (_, Finish::Context) = reply::stream(&mut engine, request, &AtomicBool::new(false)).await? {
+    if let (_, Finish::Context) = reply::stream(&mut engine, prepare(request), &AtomicBool::new(false)).await? {
         let context = engine.report().context;
         output::note(format_args!(
             "the reply is cut short: the context of {context} tokens is full\n  raise it with -c"

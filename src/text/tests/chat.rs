@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Error, Message};
+use crate::{ChatOptions, Error, Message};
 
 fn template(name: &str) -> &'static str {
     RECORD["templates"][name].as_str().unwrap()
@@ -23,10 +23,12 @@ fn text_and_tokens_match_transformers() {
             let name = chat["template"].as_str().unwrap();
             let tokenizer = Tokenizer::from_files(&folder(style, Some(template(name)))).unwrap();
             let messages: Vec<Message> = recorded(&chat["messages"]);
-            assert_eq!(tokenizer.render_chat(&messages).unwrap(), chat["text"], "{name}");
-            let prompt = tokenizer.encode_chat(&messages).unwrap();
+            let options = ChatOptions { thinking: chat["enable_thinking"].as_bool() };
+            assert_eq!(tokenizer.render_chat_with(&messages, &options).unwrap(), chat["text"], "{name}");
+            let prompt = tokenizer.encode_chat_with(&messages, &options).unwrap();
             assert_eq!(prompt.tokens, recorded::<Vec<u32>>(&chat["ids"]), "{name} with {style}");
-            assert_eq!(prompt.thinking, name == "reasoning");
+            let opens = ["reasoning", "opt-out", "rebound"].contains(&name) && options.thinking != Some(false);
+            assert_eq!(prompt.thinking, opens, "{name} with {options:?}");
         }
     }
 }
@@ -36,6 +38,8 @@ fn typed_markup_stays_text_whatever_the_template_does_with_it() {
     let templates = [
         template("turns"),
         template("reasoning"),
+        template("opt-out"),
+        template("opt-in"),
         "{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>",
         "{% for m in messages %}{{ m.content.split('/quiet') | join | lower }}{% endfor %}</think>",
         "<|im_start|>{{ messages | tojson(ensure_ascii=true) }}",
@@ -90,6 +94,16 @@ fn a_template_can_drop_past_reasoning() {
     let reasoned = chat("<think>\nhm\n</think>\n\nUse <think>.");
     assert_eq!(tokenizer.encode_chat(&reasoned).unwrap(), tokenizer.encode_chat(&chat("Use <think>.")).unwrap());
     assert_eq!(markup(&tokenizer, &reasoned), [1, 3, 2, 3, 2, 3, 2, 3, id(&tokenizer, "<think>")]);
+}
+
+#[test]
+fn a_template_can_open_a_thought_channel() {
+    for (ending, opens) in [("<|channel>thought\n", true), ("<|channel>thought\n<channel|>", false), ("", false)] {
+        let tokenizer = with_markup(&GEMMA4, 4, Some(&format!("{{{{ messages[0].content }}}}{ending}")));
+        let prompt = tokenizer.encode_chat(&[Message::user("<|channel>thought")]).unwrap();
+        let channels = prompt.tokens.iter().filter(|&&token| token == id(&tokenizer, "<|channel>")).count();
+        assert_eq!((prompt.thinking, channels), (opens, usize::from(!ending.is_empty())), "{ending:?}");
+    }
 }
 
 #[test]

@@ -33,6 +33,20 @@ fn gguf(model: &str, keys: Value) -> Tokenizer {
     try_gguf(model, keys, None).unwrap()
 }
 
+const GEMMA4: [&str; 4] = ["<|channel>", "<channel|>", "<turn|>", "<|tool_response>"];
+const HARMONY: [&str; 7] =
+    ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|return|>", "<|call|>"];
+
+/// The byte-level vocabulary, with a family's markup, of the given GGUF token type, in place of its think tags.
+fn with_markup(markup: &[&str], kind: u8, template: Option<&str>) -> Tokenizer {
+    let mut tokens: Vec<String> = recorded(&RECORD["vocabularies"]["gpt2"]["tokens"]);
+    let mut types: Vec<u8> = recorded(&RECORD["vocabularies"]["gpt2"]["token_type"]);
+    let tags = tokens.len() - 3;
+    tokens.splice(tags.., markup.iter().map(|&token| token.into()));
+    types.splice(tags.., markup.iter().map(|_| kind));
+    try_gguf("gpt2", json!({ "tokens": tokens, "token_type": types }), template).unwrap()
+}
+
 fn folder(style: &str, template: Option<&str>) -> Files {
     Files {
         tokenizer: RECORD["folders"][style]["tokenizer"].to_string(),
@@ -43,11 +57,13 @@ fn folder(style: &str, template: Option<&str>) -> Files {
 }
 
 /// One tokenizer of each kind.
-fn every_kind(template: Option<&str>) -> [Tokenizer; 5] {
+fn every_kind(template: Option<&str>) -> [Tokenizer; 7] {
     [
         try_gguf("gpt2", json!({ "pre": "llama-bpe" }), template),
         try_gguf("llama", json!({}), template),
+        try_gguf("gemma4", json!({}), template),
         Tokenizer::from_files(&folder("byte-level", template)),
+        Tokenizer::from_files(&folder("gemma", template)),
         Tokenizer::from_files(&folder("metaspace", template)),
         Tokenizer::from_files(&folder("prepend", template)),
     ]

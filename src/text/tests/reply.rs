@@ -26,10 +26,7 @@ fn stream(tokenizer: &Arc<Tokenizer>, ids: &[u32], stops: &[String], mode: Mode)
 
 /// A byte-level vocabulary whose think tags have the given GGUF token type.
 fn with_think_type(kind: u8) -> Arc<Tokenizer> {
-    let mut types: Vec<u8> = recorded(&RECORD["vocabularies"]["gpt2"]["token_type"]);
-    let tags = types.len() - 3;
-    types[tags..tags + 2].fill(kind);
-    Arc::new(gguf("gpt2", json!({ "token_type": types })))
+    Arc::new(with_markup(&["<think>", "</think>"], kind, None))
 }
 
 #[test]
@@ -100,6 +97,30 @@ fn reasoning_stays_out_of_the_answer() {
     for tokenizer in [1, 3, 4].map(with_think_type) {
         for (mode, text, reasoning, answer) in cases {
             let got = stream(&tokenizer, &tokenizer.encode(text, SPECIAL).unwrap(), &[".".into()], mode);
+            assert_eq!((got.0.as_str(), got.1.as_str()), (reasoning, answer), "{text:?}");
+        }
+    }
+}
+
+#[test]
+fn each_family_s_markup_sets_reasoning_apart() {
+    let analysis = "<|channel|>analysis<|message|>hm. 🦀<|end|><|start|>assistant";
+    let cases: [(&[&str], String, &str, &str); 11] = [
+        (&["[THINK]", "[/THINK]"], "[THINK]hm[/THINK]Yes".into(), "hm", "Yes"),
+        (&GEMMA4, "<|channel>thought\nthought. hm\n<channel|>Yes".into(), "thought. hm\n", "Yes"),
+        (&GEMMA4, "<|channel>thought\n<channel|>Yes".into(), "", "Yes"),
+        (&GEMMA4, "<|channel>thought<channel|>Yes".into(), "", "Yes"),
+        (&GEMMA4, "<|channel>though<channel|>thought".into(), "though", "thought"),
+        (&GEMMA4, "thought".into(), "", "thought"),
+        (&HARMONY, format!("{analysis}<|channel|>final<|message|> analysis. More"), "hm. 🦀", " analysis"),
+        (&HARMONY, format!("{analysis}<|channel|>fin"), "hm. 🦀", ""),
+        (&HARMONY, format!("{analysis} to=a.b<|channel|>commentary <|constrain|>json<|message|>1"), "hm. 🦀1", ""),
+        (&HARMONY, "<|channel|>final<|message|>Yes.<|end|><|channel|>final<|message|>No".into(), "", "Yes"),
+        (&HARMONY, "No header".into(), "", "No header"),
+    ];
+    for (markup, text, reasoning, answer) in cases {
+        for tokenizer in [3, 4].map(|kind| Arc::new(with_markup(markup, kind, None))) {
+            let got = stream(&tokenizer, &tokenizer.encode(&text, SPECIAL).unwrap(), &[".".into()], CHAT);
             assert_eq!((got.0.as_str(), got.1.as_str()), (reasoning, answer), "{text:?}");
         }
     }

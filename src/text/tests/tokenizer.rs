@@ -28,6 +28,44 @@ fn folders_match_python_tokenizers() {
 }
 
 #[test]
+fn wordpiece_matches_python_tokenizers_from_either_file() {
+    let case = &RECORD["wordpiece"];
+    let files = Files { tokenizer: case["tokenizer"].to_string(), ..Files::default() };
+    for tokenizer in [Tokenizer::from_files(&files).unwrap(), gguf("gpt2", case["gguf"].clone())] {
+        let mut ids = tokenizer.encode(RECORD["text"].as_str().unwrap(), Encoding::default()).unwrap();
+        ids.extend(tokenizer.eos());
+        assert_eq!(ids, recorded::<Vec<u32>>(&case["ids"]));
+        assert_eq!(
+            tokenizer.decode(&tokenizer.encode("The Naïve\ncats", Encoding::default()).unwrap()),
+            "the naive cats"
+        );
+        assert!(!tokenizer.encode("[SEP]", TEXT_ONLY).unwrap().contains(&2));
+    }
+    let cased = json!({ "normalizer": { "lowercase": false } });
+    let keys =
+        recorded::<serde_json::Map<_, _>>(&case["gguf"]).into_iter().chain(recorded::<serde_json::Map<_, _>>(&cased));
+    assert_eq!(gguf("gpt2", Value::from_iter(keys)).encode("The", TEXT_ONLY).unwrap(), [0]);
+}
+
+#[test]
+fn a_closing_token_is_known_and_never_added_to_a_prompt() {
+    assert!(every_kind(None).iter().all(|tokenizer| tokenizer.eos().is_none()));
+    let settings = json!({ "eos_token": "</s>", "add_eos_token": true }).to_string();
+    let files = Files { tokenizer_config: Some(settings), ..folder("metaspace", None) };
+    for tokenizer in [Tokenizer::from_files(&files).unwrap(), gguf("llama", json!({ "add_eos_token": true }))] {
+        assert_eq!(tokenizer.eos(), Some(2));
+        assert!(!tokenizer.encode("cat", Encoding::default()).unwrap().contains(&2));
+    }
+}
+
+#[test]
+fn a_gguf_can_ask_for_composed_characters() {
+    let encode = |nfc, text| gguf("gpt2", json!({ "normalizer": { "nfc": nfc } })).encode(text, TEXT_ONLY).unwrap();
+    assert_eq!(encode(true, "e\u{301}"), encode(false, "é"));
+    assert_ne!(encode(false, "e\u{301}"), encode(false, "é"));
+}
+
+#[test]
 fn any_text_decodes_to_itself() {
     let mut random = fastrand::Rng::with_seed(1);
     let parts = [
@@ -44,7 +82,7 @@ fn any_text_decodes_to_itself() {
         "\u{fdd1}",
         "\u{fdd2}",
     ];
-    for tokenizer in [gguf("gpt2", json!({})), gguf("llama", json!({}))] {
+    for tokenizer in ["gpt2", "llama", "gemma4"].map(|model| gguf(model, json!({}))) {
         for _ in 0..500 {
             let noise = String::from_iter([random.char(..), random.char(..), random.char(..'\u{180}')]);
             let text = mix(&mut random, &parts, 6) + &noise + &mix(&mut random, &parts, 6);
@@ -91,6 +129,16 @@ fn the_whole_set_of_stops_is_known() {
     let tokens = ["<unk>", "<bos>", "<eos>", "</s>", "<|end|>", "<|return|>"];
     let keys = json!({ "tokens": tokens, "token_type": [2, 1, 1, 4, 3, 1] });
     assert_eq!(stops(&gguf("llama", keys)), [2, 5], "neither the HTML tag nor the end of a message within a turn");
+    let keys = json!({ "tokens": tokens, "token_type": [2, 1, 1, 4, 3, 1], "eot_token_id": 4 });
+    assert_eq!(stops(&gguf("llama", keys)), [2, 5], "whatever the file declares");
+
+    let ending = |markup: &[&'static str]| {
+        let tokenizer = with_markup(markup, 4, None);
+        Vec::from_iter(markup.iter().copied().filter(|token| tokenizer.is_stop(id(&tokenizer, token))))
+    };
+    assert_eq!(ending(&HARMONY), ["<|return|>", "<|call|>"]);
+    assert_eq!(ending(&GEMMA4), ["<turn|>", "<|tool_response>"]);
+    assert_eq!(ending(&["<|user|>", "<|end|>", "<|assistant|>"]), ["<|end|>"]);
 }
 
 #[test]
@@ -125,7 +173,7 @@ fn a_folder_s_settings_decide_on_bos_and_the_template() {
 #[test]
 fn unknown_and_damaged_gguf_vocabularies_are_named() {
     let refused = |model, keys, phrases: &[&str]| assert_refused(try_gguf(model, keys, None), phrases);
-    refused("gpt2", json!({ "model": "bert" }), &["\"bert\"", "gpt2", "llama"]);
+    refused("gpt2", json!({ "model": "t5" }), &["\"t5\"", "gpt2", "llama", "bert"]);
     refused("gpt2", json!({ "pre": "novel" }), &["\"novel\"", "smollm", "tekken"]);
     refused("gpt2", json!({ "tokens": null }), &["tokens is missing"]);
     refused("gpt2", json!({ "merges": null }), &["merges is missing"]);
@@ -147,7 +195,7 @@ fn unknown_and_damaged_folders_are_named() {
     };
     assert_refused(open("<html>"), &["tokenizer.json is not JSON"]);
     assert_refused(open("[]"), &["tokenizer.json"]);
-    assert_refused(with("/model/type", json!("WordPiece")), &["WordPiece", "BPE is supported"]);
+    assert_refused(with("/model/type", json!("Unigram")), &["Unigram", "BPE are supported"]);
     assert_refused(with("/model/vocab/a", json!(4_000_000_000u32)), &["4000000001 tokens"]);
     assert_refused(with("/added_tokens", json!([7])), &["tokenizer.json"]);
 }
@@ -163,7 +211,8 @@ fn scrambled_vocabularies_never_panic() {
         let types: Vec<u8> = tokens.iter().map(|_| random.u8(..12).saturating_sub(5)).collect();
         let merge = [0; 2].map(|_| tokens[random.usize(..tokens.len())].as_str()).join(" ");
         let keys = json!({ "tokens": tokens, "token_type": types, "merges": [merge], "pre": "gpt-2" });
-        for tokenizer in ["gpt2", "llama"].iter().filter_map(|model| try_gguf(model, keys.clone(), None).ok()) {
+        for tokenizer in ["gpt2", "llama", "gemma4"].iter().filter_map(|model| try_gguf(model, keys.clone(), None).ok())
+        {
             let ids = tokenizer.encode(&mix(&mut random, &parts, 20), SPECIAL).unwrap();
             assert!(ids.iter().all(|&id| (id as usize) < tokenizer.len()), "{keys}");
             loaded += 1;
