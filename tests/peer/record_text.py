@@ -57,7 +57,8 @@ TEMPLATES = {
 {% for key, value in data.items() %}{{ key }}{% endfor %} {{ data.get('b', 'none') }} {{ none }} {{ 1 < 2 }}
 {{ none is iterable }} {{ 'a' is sequence }} {{ messages[-1].content.strip().startswith(('a', 'H')) }}
 {% set state = namespace(count=0) %}{% for m in messages[::-1] %}{% set state.count = state.count + 1 %}{% endfor %}
-{{ state.count }} {{ messages[0].content | length }} {{ strftime_now('%d %b %Y') | length }} {{ missing is defined }}""",
+{{ state.count }} {{ messages[0].content | length }} {{ strftime_now('%d %b %Y') | length }} \
+{{ missing is defined }}""",
 }
 CONVERSATIONS = [
     [("user", "Hi")],
@@ -120,13 +121,13 @@ def llama_cpp(keys: Json, special: bool, omit: str) -> list[int]:
         writer.write_kv_data_to_file()
         writer.close()
         prompt.write_bytes("".join(character for character in TEXT + UNSEEN if character not in omit).encode())
-        command = ["llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape", "--log-disable"]
-        return json.loads(subprocess.check_output(command + ([] if special else ["--no-parse-special"])))
+        command = ["llama-tokenize", "-m", str(model), "-f", str(prompt), "--ids", "--no-escape", "--log-disable"]
+        return list(json.loads(subprocess.check_output(command + ([] if special else ["--no-parse-special"]))))
 
 
 def record_gguf(vocabularies: Json) -> list[Json]:
     """Settings that give the same ids share an entry."""
-    cases = [("gpt2", {"pre": name}, True) for name in PRE_TOKENIZERS.split()]
+    cases: list[tuple[str, Json, bool]] = [("gpt2", {"pre": name}, True) for name in PRE_TOKENIZERS.split()]
     cases += [("gpt2", {"pre": "smollm", "add_bos_token": True}, False)]
     cases += [("llama", {}, True), ("llama", {}, False)]
     cases += [("llama", {"add_space_prefix": False, "add_bos_token": False}, True)]
