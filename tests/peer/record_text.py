@@ -67,8 +67,8 @@ SWITCHED = {
     {%- elif content is iterable and content is not mapping %}{{ raise_exception('Text only.') }}{% endif %}
 {%- endmacro %}
 {%- set seen = namespace(question=messages | length - 1, found=false) %}
-{%- for turn in messages[::-1] if not seen.found %}
-    {%- if turn.role == 'user' and not text(turn.content).startswith('[result]') %}
+{%- for turn in messages[::-1] %}
+    {%- if not seen.found and turn.role == 'user' and not text(turn.content).startswith('[result]') %}
         {%- set seen.found = true %}{% set seen.question = messages | length - 1 - loop.index0 %}
     {%- endif %}
 {%- endfor %}{{ bos_token }}
@@ -81,7 +81,9 @@ SWITCHED = {
 {{- '<|im_start|><think>\n' }}{% if enable_thinking is defined and enable_thinking is false %}</think>{% endif %}""",
     "opt-in": r"""{%- macro answer(content) -%}
     {%- set kept = namespace(text='') -%}
-    {%- for part in content.split('</think>') -%}{%- set kept.text = kept.text + part.split('<think>')[0] -%}{%- endfor -%}
+    {%- for part in content.split('</think>') -%}
+        {%- set kept.text = kept.text + part.split('<think>')[0] -%}
+    {%- endfor -%}
     {{- kept.text | trim -}}
 {%- endmacro -%}
 {#- The switch goes into the system turn. -#}
@@ -90,7 +92,9 @@ SWITCHED = {
 {%- endif -%}
 {%- for turn in messages -%}
     {%- set before = namespace(role=None) -%}
-    {%- for at in range(loop.index0 - 1, -1, -1) -%}{%- set before.role = before.role or messages[at].role -%}{%- endfor -%}
+    {%- for at in range(loop.index0 - 1, -1, -1) -%}
+        {%- set before.role = before.role or messages[at].role -%}
+    {%- endfor -%}
     {%- set body -%}{{ answer(turn['content']) }}{{ turn.get('reasoning') or turn.get('notes', '') }}{%- endset -%}
     <|im_start|>{{ before.role }} {{ body }}{{ '!' if turn['tool_calls'] }}<|im_end|>
 {%- endfor -%}
@@ -164,7 +168,9 @@ def wordpiece() -> tuple[Tokenizer, Json]:
     """A tokenizer, and its vocabulary as GGUF spells it."""
     tokenizer = Tokenizer(models.WordPiece())
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    words = sorted(word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(TEXT)))
+    words = sorted(
+        word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(TEXT))
+    )
     control = ["[UNK]", "[CLS]", "[SEP]"]
     pieces = [piece for word in words for piece in (word[:3], *(f"##{letter}" for letter in word[3:]))]
     tokens = list(dict.fromkeys(control + pieces))
