@@ -23,7 +23,7 @@ fn score(base: u32, slot: u32) -> vec4f {
     scores[q] = add_dot(add_dot(scores[q], queries[at], key[0]), queries[at + 1], key[1]);
 #end
 #end
-    return scores;
+    return capped(scores);
 }
 
 @compute @workgroup_size(THREADS)
@@ -52,14 +52,17 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     var peak = earlier;
     var total = vec4f(0);
     var sums: array<mat2x4f, QUERIES>;
-    for (var first = id.x * PAGE; first <= token.position; first += SPLITS * PAGE) {
+    let earliest = horizon(token.position);
+    let skipped = (earliest / PAGE + SPLITS - 1 - id.x) / SPLITS;
+    for (var first = (id.x + skipped * SPLITS) * PAGE; first <= token.position; first += SPLITS * PAGE) {
         let page = page_of(token, first);
         if page >= part.pages {
             continue;
         }
         let base = page_base(page, head);
         let last = min(token.position - first, PAGE - 1);
-        let scores = select(vec4f(LOWEST), score(base, min(thread.index, last)), thread.index <= last);
+        let seen = thread.index <= last && first + thread.index >= earliest;
+        let scores = select(vec4f(LOWEST), score(base, min(thread.index, last)), seen);
         let before = peak;
         peak = max(peak, workgroup_max(thread, scores));
         let kept = decay(before, peak);

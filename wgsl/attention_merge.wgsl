@@ -6,6 +6,9 @@
 @group(0) @binding(4) var<storage> means: array<vec4f>;
 @group(0) @binding(5) var<storage> log_weights: array<f32>;
 @group(0) @binding(6) var<storage, read_write> output: array<vec4f>;
+#if SINKS
+@group(0) @binding(8) var<storage> sinks: array<f32>;
+#end
 
 const QUADS = SIZE / 4;
 
@@ -16,8 +19,14 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     let last = min(token_at(id.y).position / PAGE, SPLITS - 1);
     let base = (id.y * HEADS + id.x / QUADS) * SPLITS;
-    var peak = log_weights[base];
+#if SINKS
+    var peak = sinks[id.x / QUADS];
+    var total = 1.0;
+#else
+    // The split that holds the token itself is never empty.
+    var peak = log_weights[base + token_at(id.y).position / PAGE % SPLITS];
     var total = 0.0;
+#end
     var sum = vec4f(0);
     // Four splits at a time, so that their loads overlap.
     for (var first = 0u; first <= last; first += 4) {

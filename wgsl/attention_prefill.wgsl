@@ -6,6 +6,10 @@
 
 #import lib/attend
 
+#if SINKS
+@group(0) @binding(8) var<storage> sinks: array<f32>;
+#end
+
 const THREADS = LANES * TEAMS;
 const TILE = LANES * KEYS;
 
@@ -41,21 +45,24 @@ fn query_columns(at: vec4u) -> mat4x4f {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
-    let first_token = batch.words[batch.runs_at + 2 * id.z];
-    let row_count = batch.words[batch.runs_at + 2 * id.z + 1] * GROUP;
+    let run = run_at(id.z);
+    let row_count = run.count * GROUP;
     let first_row = id.x * 4 * TEAMS;
     if first_row >= row_count {
         return;
     }
-    let start = token_at(first_token);
-    let end = min(start.position + (min(first_row + 4 * TEAMS, row_count) - 1) / GROUP + 1, part.end_key);
+    let start = token_at(run.first);
+    let last_row = select(row_count, min(first_row + 4 * TEAMS, row_count), CAUSAL == 1) - 1;
+    let begin = max(horizon(start.position + first_row / GROUP) / TILE * TILE, part.first_key);
+    let end = min(start.position + last_row / GROUP + 1, part.end_key);
 
     let lane = select(thread % LANES, 0, LANES == 1);
     let team = thread / LANES;
     let wanted = first_row + 4 * team + vec4u(0, 1, 2, 3);
     let rows = min(wanted, vec4u(row_count - 1));
-    let positions = start.position + rows / GROUP;
-    let tokens = first_token + rows / GROUP;
+    // The last key that each row sees.
+    let positions = start.position + select(vec4u(last_row), rows, CAUSAL == 1) / GROUP;
+    let tokens = run.first + rows / GROUP;
     let heads = (part.first + id.y) * GROUP + rows % GROUP;
     let queries = (tokens * QKV + heads * SIZE) / 4;
     let places = tokens * HEADS + heads;
@@ -64,6 +71,10 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     var total = vec4f(0);
     // [this thread's unit, row]
     var sums: array<array<mat2x4f, 4>, OWN_UNITS>;
+#if SINKS
+    peak = vec4f(sinks[heads.x], sinks[heads.y], sinks[heads.z], sinks[heads.w]);
+    total = vec4f(f32(lane == 0));
+#end
     if part.resume != 0 {
         total = vec4f(f32(lane == 0));
 #unroll r in 4
@@ -76,7 +87,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     }
     storageBarrier();
 
-    for (var first = part.first_key; first < end; first += TILE) {
+    for (var first = begin; first < end; first += TILE) {
         let page = page_of(start, first);
         if page >= part.pages {
             continue;
@@ -100,7 +111,9 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
 
         let before = peak;
 #unroll k in KEYS
-        scores[k] = select(vec4f(LOWEST), scores[k] * part.scalar, vec4u(first + k * LANES + lane) <= positions);
+        // A later key wraps around, and so is out of reach too.
+        let seen = positions - (first + k * LANES + lane) < vec4u(select(WINDOW, 0x80000000, WINDOW == 0));
+        scores[k] = select(vec4f(LOWEST), capped(scores[k] * part.scalar), seen);
         peak = max(peak, scores[k]);
 #end
         peak = across_team(thread, peak, true);

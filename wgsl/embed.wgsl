@@ -9,14 +9,20 @@
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
     // An id below the shard wraps around, and so is out of range too.
-    let row = resolve(token_at(id.y).id) - part.first;
+    let token = token_at(id.y);
+    let row = vec3u(resolve(token.id), token.position, 0)[INDEX] - part.first;
     if row >= part.count || id.x >= GROUPS {
         return;
     }
     let group = load_group(row, id.x);
 #unroll i in 8
     if 8 * id.x + i < COLS / 4 {
-        output[id.y * (COLS / 4) + 8 * id.x + i] = weight_quad(group, i);
+        let at = id.y * (COLS / 4) + 8 * id.x + i;
+#if RESIDUAL
+        output[at] += part.scale * weight_quad(group, i);
+#else
+        output[at] = part.scale * weight_quad(group, i);
+#end
     }
 #end
 }

@@ -7,6 +7,7 @@
 #import lib/step
 #import lib/weights
 #import lib/output
+#import matmul/tokens
 #if INTEGER
 #import matmul/integer
 #else
@@ -28,7 +29,9 @@ fn tile_row(lane: u32, r: u32) -> u32 {
 // Tokens vary fastest over the grid, so that workgroups that share weights run together and find them cached.
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
-    let first_token = id.x * TILE_TOKENS;
+    if !find_tile(id.x) {
+        return;
+    }
     let first_row = id.y * TILE_ROWS;
     let lane = thread % LANES;
     let team = select(thread / LANES, 0, TEAMS == 1);
@@ -36,18 +39,17 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     var sums: Sums;
     for (var group = 0u; group < GROUPS; group += DEPTH) {
         for (var i = thread; i < TILE_ROWS * DEPTH; i += THREADS) {
-            let row = min(first_row + i % TILE_ROWS, last_row());
-            stage_weights(i, load_group(row, group + i / TILE_ROWS));
+            stage_weights(i, load_group(shard_row(first_row + i % TILE_ROWS), group + i / TILE_ROWS));
         }
-        stage_inputs(thread, first_token, group);
+        stage_inputs(thread, group);
         workgroupBarrier();
         multiply(&sums, lane, team);
         workgroupBarrier();
     }
 
 #unroll t in TOKENS
-    let token = first_token + team * TOKENS + t;
-    if token < batch.token_count {
+    if team * TOKENS + t < tile_count {
+        let token = output_row(team * TOKENS + t);
 #unroll r in ROWS
         if PAIRED == 0 || r % 2 == 0 {
             finish(token, first_row + tile_row(lane, r), sums[t][r], sums[t][r | 1]);

@@ -3,12 +3,16 @@
 // LANES neighbouring threads own neighbouring rows, so together they load whole lines of weights and share every
 // activation. SLICES such teams divide the columns. Each thread owns ROWS rows, and reuses activations across them.
 // The order of a row's sum depends on SLICES and SPAN alone, so every TOKENS gives the same bits.
+// With experts, a workgroup takes one pair of a token and an expert, and FAN pairs share a row of the input.
 
 #import lib/step
 #import lib/weights
 #import lib/input
 #import lib/output
 #import lib/reduce
+#if USED
+#import lib/routes
+#end
 #if INTEGER
 #import matvec/integer
 #else
@@ -48,7 +52,14 @@ fn total(token: u32, row: u32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
-    let count = select(batch.token_count, batch.draw_count, HEAD == 1);
+    let count = select(batch.token_count * max(USED, 1), batch.draw_count, HEAD == 1);
+#if USED
+    let expert = expert_of(id.y) - part.first_expert;
+    if expert >= part.experts {
+        return;
+    }
+    expert_row = expert * stored_rows();
+#end
     let first_token = id.y * TOKENS;
     let first_row = id.x * TILE;
     let lane = thread.index % LANES;
@@ -56,10 +67,10 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     var share: Share;
     share.slice = select(thread.index / LANES, 0, SLICES == 1);
 #unroll r in ROWS
-    share.rows[r] = min(first_row + r * LANES + lane, last_row());
+    share.rows[r] = shard_row(first_row + r * LANES + lane);
 #end
 #unroll t in TOKENS
-    share.inputs[t] = min(first_token + t, count - 1);
+    share.inputs[t] = min(first_token + t, count - 1) / FAN;
 #if HEAD
     share.inputs[t] = batch.draws[share.inputs[t]].row;
 #end

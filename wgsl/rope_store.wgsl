@@ -1,12 +1,23 @@
-// Rotates queries in place, and stores rotated keys and the values in a KV pool.
-// For each KV head, a thread takes one unit of its key and value, or one pair of one of its queries.
+// Norms and rotates a head, a workgroup each: a query in place, or a key, which goes into a KV pool with its value.
 
 #import lib/cache
+#import lib/reduce
+#import lib/math
 
+#if STORES
 @group(0) @binding(3) var<storage, read_write> pool: array<vec4u>;
+#end
 @group(0) @binding(4) var<storage, read_write> qkv: array<f32>;
 // Each pair's turns a position, as a 64-bit fraction: low word, high word.
 @group(0) @binding(5) var<storage> turns: array<vec2u>;
+#if QUERY_NORM
+@group(0) @binding(6) var<storage> query_norm: array<f32>;
+#end
+#if KEY_NORM
+@group(0) @binding(7) var<storage> key_norm: array<f32>;
+#end
+
+var<workgroup> head: array<f32, SIZE>;
 
 // Cosine and sine. Whole turns fall off the top of the integer product, so the angle is as exact at position
 // 1,000,000 as at 1. The series are spelled out because a GPU's own sine need only be good to 11 bits.
@@ -22,57 +33,87 @@ fn rotation(position: u32, pair: u32) -> vec2f {
     return select(turned, -turned, (quarter & 2) != 0) * part.scalar;
 }
 
-// The places of a pair's two elements within a head.
+// The places of a pair's two elements. Pairs from PAIRS on cover the part that is not rotated.
 fn elements(pair: u32) -> vec2u {
-    return select(vec2u(pair, pair + PAIRS), vec2u(2 * pair, 2 * pair + 1), ADJACENT == 1);
+    return select(vec2u(pair, pair + PAIRS), vec2u(2 * pair, 2 * pair + 1), ADJACENT == 1 || pair >= PAIRS);
 }
 
-fn rotated(head_at: u32, position: u32, pair: u32) -> vec2f {
-    let at = head_at + elements(pair);
-    let turn = rotation(position, pair);
-    return qkv[at.x] * turn + qkv[at.y] * vec2f(-turn.y, turn.x);
+fn norm_weight(element: u32, is_query: bool) -> f32 {
+    var weights = vec2f(1);
+#if QUERY_NORM
+    weights.x = query_norm[element];
+#end
+#if KEY_NORM
+    weights.y = key_norm[element];
+#end
+    return select(weights.y, weights.x, is_query);
 }
 
-fn key_element(head_at: u32, position: u32, element: u32) -> f32 {
-    if element >= 2 * PAIRS {
-        return qkv[head_at + element];
-    }
-    let pair = select(element % PAIRS, element / 2, ADJACENT == 1);
-    let both = rotated(head_at, position, pair);
-    return select(both.y, both.x, element == elements(pair).x);
-}
-
-fn narrow(a: f32, b: f32) -> u32 {
-    return pack2x16float(clamp(vec2f(a, b), vec2f(-65504), vec2f(65504)));
+fn narrow(pair: vec2f) -> u32 {
+    return pack2x16float(clamp(pair, vec2f(-65504), vec2f(65504)));
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3u) {
+fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     let token = token_at(id.y);
-    let units = part.count * UNITS;
-    if id.x < units {
-        let page = page_of(token, token.position);
-        if page >= part.pages {
-            return;
+    let page = page_of(token, token.position);
+    // The pool's KV heads come first, and then their queries, which only the first pool of those heads turns.
+    let is_query = id.x >= STORES * part.count;
+    if select(page >= part.pages, part.resume != 0, is_query) {
+        return;
+    }
+    let query_at = (part.first * GROUP + id.x - STORES * part.count) * SIZE;
+    let at = id.y * QKV + select(KEYS_AT + (part.first + id.x) * SIZE, query_at, is_query);
+    let value_start = select(id.y * QKV + VALUES_AT + (part.first + id.x) * SIZE, at, is_query);
+
+    // For the query or key, and for the value.
+    var scales = vec2f(1);
+    if QUERY_NORM + KEY_NORM + VALUE_NORM != 0 {
+        var squares = vec2f(0);
+        for (var i = thread.index; i < SIZE; i += THREADS) {
+            let x = vec2f(qkv[at + i], qkv[value_start + i]);
+            squares = fma(x, x, squares);
         }
-        let head = id.x / UNITS;
-        let unit = id.x % UNITS;
-        let k = id.y * QKV + (HEADS + part.first + head) * SIZE;
-        let v = k + KV_HEADS * SIZE + 8 * unit;
+        let means = workgroup_sum(thread, vec4f(squares, 0, 0)).xy / f32(SIZE);
+        let epsilon = bitcast<f32>(select(KEY_EPSILON, QUERY_EPSILON, is_query));
+        scales.x = select(1, inverse_root(means.x, epsilon), select(KEY_NORM, QUERY_NORM, is_query) == 1);
+        scales.y = select(1, inverse_root(means.y, bitcast<f32>(VALUE_EPSILON)), VALUE_NORM == 1);
+        storageBarrier();
+    }
+#if PERIOD
+    scales.x *= select(1, fma(part.scale, log(f32(1 + token.position / PERIOD)), 1), is_query);
+#end
+
+    for (var pair = thread.index; pair < SIZE / 2; pair += THREADS) {
+        let e = elements(pair);
+        var x = scales.x * vec2f(qkv[at + e.x], qkv[at + e.y]) * vec2f(norm_weight(e.x, is_query), norm_weight(e.y, is_query));
+        if pair < PAIRS {
+            let turn = rotation(token.position, pair);
+            x = x.x * turn + x.y * vec2f(-turn.y, turn.x);
+        }
+        if is_query {
+            qkv[at + e.x] = x.x;
+            qkv[at + e.y] = x.y;
+        } else {
+            head[e.x] = x.x;
+            head[e.y] = x.y;
+        }
+    }
+#if STORES
+    if is_query {
+        return;
+    }
+    workgroupBarrier();
+    for (var unit = thread.index; unit < UNITS; unit += THREADS) {
         var key: vec4u;
         var value: vec4u;
 #unroll i in 4
         let element = 8 * unit + 2 * i;
-        key[i] = narrow(key_element(k, token.position, element), key_element(k, token.position, element + 1));
-        value[i] = narrow(qkv[v + 2 * i], qkv[v + 2 * i + 1]);
+        key[i] = narrow(vec2f(head[element], head[element + 1]));
+        value[i] = narrow(scales.y * vec2f(qkv[value_start + element], qkv[value_start + element + 1]));
 #end
-        pool[key_at(page_base(page, head), token.position % PAGE, unit)] = key;
-        pool[value_at(page_base(page, head), token.position % PAGE, unit)] = value;
-    } else if part.resume == 0 && id.x - units < part.count * GROUP * PAIRS {
-        let q = id.y * QKV + (part.first * GROUP + (id.x - units) / PAIRS) * SIZE;
-        let pair = (id.x - units) % PAIRS;
-        let both = rotated(q, token.position, pair);
-        qkv[q + elements(pair).x] = both.x;
-        qkv[q + elements(pair).y] = both.y;
+        pool[key_at(page_base(page, id.x), token.position % PAGE, unit)] = key;
+        pool[value_at(page_base(page, id.x), token.position % PAGE, unit)] = value;
     }
+#end
 }

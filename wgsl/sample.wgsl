@@ -163,12 +163,9 @@ fn mix_bits(start: u32) -> u32 {
     return bits ^ (bits >> 16);
 }
 
-// Near 1 a GPU's log has an absolute error larger than its result, so a series stands in there.
 fn gumbel(noise: u32, id: u32) -> f32 {
     let chance = (f32(mix_bits(noise ^ mix_bits(id)) >> 9) + 0.5) * 0x1p-23f;
-    let rest = 1 - chance;
-    let series = rest * fma(rest, fma(rest, fma(rest, 0.25, 1.0 / 3), 0.5), 1);
-    return -log(select(-log(chance), series, rest < 0.03));
+    return -log(-select(log(chance), log_one_plus(chance - 1), chance > 0.5));
 }
 
 @compute @workgroup_size(THREADS)

@@ -158,7 +158,7 @@ impl Trial {
         match look {
             Look::Value => {
                 let (id, width) = (graph.head.input, graph.widths[graph.head.input.0]);
-                let found = self.gpu.value(id).await?;
+                let found = self.gpu.hidden_buffer().await?;
                 untouched(&found[self.most_tokens * width..])?;
                 self.errors.extend(found.chunks(width).zip(self.cpu.value(id, tokens).chunks(width)).map(distance));
             }

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::exec::Executor;
 use crate::exec::gpu::{Allocations, KernelTime};
 use crate::plan::pieces;
+use crate::session::lend_seat;
 use crate::step::{Draw, PAGE, Role, Token, WIDTH};
 
 impl Engine {
@@ -20,6 +21,7 @@ impl Engine {
     ///
     /// The ids are read a batch at a time; a plan with a batch of 1 takes the decode kernels.
     pub async fn logits(&mut self, ids: &[u32], first: usize, mut look: impl FnMut(&[f32])) -> Result<()> {
+        self.require_causal()?;
         let pages = self.take_over(ids, 0).await?;
         let role = if self.sizes.batch == 1 { Role::Decode } else { Role::Prefill };
         let mut logits = vec![0.0; WIDTH * self.vocabulary];
@@ -39,6 +41,7 @@ impl Engine {
     /// generated tokens with a wait after each. Every wait follows a full row of logits and a greedy draw.
     /// Earlier positions must have been computed by this call too.
     pub async fn evaluate(&mut self, role: Role, ids: &[u32], position: usize) -> Result<()> {
+        self.require_causal()?;
         let pages = self.take_over(ids, position).await?;
         let size = if role == Role::Decode { 1 } else { self.sizes.batch };
         for chunk in pieces(0..ids.len(), size) {
@@ -58,6 +61,7 @@ impl Engine {
     /// The GPU's time in each kernel, longest first, for the first step that [`Engine::evaluate`] would take.
     /// `None` on the CPU, and on a GPU without timestamps.
     pub async fn kernel_times(&mut self, role: Role, ids: &[u32], position: usize) -> Result<Option<Vec<KernelTime>>> {
+        self.require_causal()?;
         let pages = self.take_over(ids, position).await?;
         let count = if role == Role::Decode { 1 } else { self.sizes.batch.min(ids.len()) };
         self.fill(role, &ids[..count], position, &pages, true);
@@ -92,6 +96,7 @@ impl Engine {
     fn fill(&mut self, role: Role, ids: &[u32], position: usize, pages: &[u32], draws: bool) {
         self.step.reset(role);
         self.step.push_run(ids.iter().copied().map(Token::Known), position, pages);
+        lend_seat(0, &mut self.step, self.sizes);
         self.step.draws.extend(draws.then(|| Draw::greedy(ids.len() - 1, self.vocabulary as u32)));
     }
 }

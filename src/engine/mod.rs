@@ -55,6 +55,7 @@ pub struct Engine {
     report: Report,
     /// Rows of logits.
     vocabulary: usize,
+    causal: bool,
     /// A model without a usable tokenizer can still be scored and timed.
     tokenizer: Result<Arc<Tokenizer>, String>,
     sampling: Sampling,
@@ -79,6 +80,7 @@ impl Engine {
         }
         let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
         let (sizes, report, vocabulary) = (plan.sizes, plan.report().clone(), plan.graph.vocabulary());
+        let causal = plan.graph.is_causal();
         let total = report.device.weights + report.host.weights;
         let on_load = |done: u64| progress(Progress::Load { done: done.min(total), total });
         let executor = Executor::load(device.adapter.as_ref(), plan, &weights, on_load).await?;
@@ -92,6 +94,7 @@ impl Engine {
             sizes,
             report,
             vocabulary,
+            causal,
             tokenizer,
             sampling: model.recommended_sampling(),
             active: HashMap::new(),
@@ -110,6 +113,7 @@ impl Engine {
 
     /// Queues a request. Its work happens in [`Engine::next`]. A refused request leaves the engine as it was.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        self.require_causal()?;
         let tokenizer = self.tokenizer.clone().map_err(Error::Unsupported)?;
         let sampling = request.sampling.unwrap_or(self.sampling);
         sampling.check()?;
@@ -142,6 +146,13 @@ impl Engine {
             self.finish(id, None);
         }
         Ok(id)
+    }
+
+    fn require_causal(&self) -> Result<()> {
+        if self.causal {
+            return Ok(());
+        }
+        Err(Error::Unsupported("this model makes embeddings, and cannot generate text\n  use `snugfit embed`".into()))
     }
 
     fn check_ids(&self, ids: &[u32]) -> Result<()> {

@@ -3,6 +3,8 @@
 pub(crate) mod cpu;
 pub(crate) mod gpu;
 
+use std::ops::Range;
+
 use crate::error::Result;
 use crate::plan::Plan;
 use crate::step::{CELLS, Step};
@@ -58,6 +60,17 @@ impl Executor {
     pub(crate) async fn run(&mut self, step: &Step) -> Result<[u32; CELLS]> {
         self.submit(step)?;
         self.collect().await
+    }
+
+    /// Appends some rows of the value that the head reads, from the last step, which has been collected.
+    pub(crate) async fn hidden(&mut self, tokens: Range<usize>, out: &mut Vec<f32>) -> Result<()> {
+        match self {
+            Self::Gpu(gpu) => gpu.hidden(tokens, out).await,
+            Self::Cpu(cpu) => {
+                out.extend(cpu.hidden(tokens));
+                Ok(())
+            }
+        }
     }
 
     /// The logits of at most [`WIDTH`](crate::step::WIDTH) rows of the last step, which has been collected.

@@ -81,6 +81,14 @@ impl Graph {
         !self.ops.iter().any(|op| matches!(op, Op::Attention(attention) if !attention.causal))
     }
 
+    /// The most positions that the model can tell apart, if it looks them up in a table.
+    pub(crate) fn positions(&self) -> Option<usize> {
+        self.ops.iter().find_map(|op| match op {
+            Op::Embed { table, index: Index::Position, .. } => Some(self.weight(*table).tensor.rows),
+            _ => None,
+        })
+    }
+
     /// Gives each layer the rope for a context of this length.
     pub(crate) fn settle(&mut self, context: usize) {
         for op in &mut self.ops {

@@ -187,6 +187,15 @@ pub(crate) enum State {
     Memories(Memories),
 }
 
+impl State {
+    pub(crate) fn elements(self) -> usize {
+        match self {
+            Self::Inputs(channels) => (TAPS - 1) * channels,
+            Self::Memories(shape) => shape.heads * shape.key_size * shape.value_size,
+        }
+    }
+}
+
 /// What a token writes to its head's memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rule {

@@ -21,7 +21,19 @@ pub(crate) struct Part {
     pub first_key: u32,
     pub end_key: u32,
     pub resume: u32,
+    pub first_expert: u32,
+    pub experts: u32,
+    pub input_at: u32,
+    pub gate_at: u32,
     pub scalar: f32,
+    pub scale: f32,
+    pub cap: f32,
+}
+
+impl Part {
+    pub(crate) fn over(range: &std::ops::Range<usize>) -> Self {
+        Self { first: range.start as u32, count: range.len() as u32, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -58,15 +70,15 @@ pub(crate) struct Results {
     pub cells: [u32; CELLS],
 }
 
-/// Room for any step of at most `tokens` tokens, whose sequences share `pages` pages.
+/// Room for any step of at most `tokens` tokens, whose page lists have `pages` entries in all.
 pub(crate) fn batch_bytes(tokens: usize, pages: usize) -> u64 {
-    size_of::<Batch>() as u64 + 4 * (5 * tokens + pages + WIDTH * RECENT) as u64
+    size_of::<Batch>() as u64 + 4 * (8 * tokens + pages + WIDTH * RECENT) as u64
 }
 
 /// Replaces `out` with the step as kernels read it.
 pub(crate) fn write_batch(step: &Step, out: &mut Vec<u32>) {
-    let runs_at = 3 * step.tokens.len();
-    let pages_at = runs_at + 2 * step.runs.len();
+    let runs_at = 4 * step.tokens.len();
+    let pages_at = runs_at + 4 * step.runs.len();
     let recent_at = pages_at + step.pages.len();
     let mut draws = [Draw::default(); WIDTH];
     for (out, draw) in draws.iter_mut().zip(&step.draws) {
@@ -99,10 +111,15 @@ pub(crate) fn write_batch(step: &Step, out: &mut Vec<u32>) {
     };
     for run in &step.runs {
         for (token, position) in step.tokens[run.tokens.clone()].iter().zip(run.position..) {
-            out.extend([word(token), position as u32, (pages_at + run.pages.start) as u32]);
+            let [pages, window_pages] = [&run.pages, &run.window_pages].map(|list| (pages_at + list.start) as u32);
+            out.extend([word(token), position as u32, pages, window_pages]);
         }
     }
-    out.extend(step.runs.iter().flat_map(|run| [run.tokens.start as u32, run.tokens.len() as u32]));
+    out.extend(
+        step.runs.iter().flat_map(|run| {
+            [run.tokens.start as u32, run.tokens.len() as u32, run.slots.source, run.slots.destination]
+        }),
+    );
     out.extend(&step.pages);
     out.extend(step.recent.iter().map(word));
 }

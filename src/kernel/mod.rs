@@ -1,13 +1,16 @@
 //! Kernel variants: which WGSL source runs with which constants, and the structs that they share with the host.
 
+mod attention;
 mod compose;
 mod layout;
+mod mixing;
 #[cfg(test)]
 mod tests;
 mod variants;
 
+pub(crate) use attention::Layer;
 pub(crate) use layout::{NOT_FINITE, Part, Results, batch_bytes, write_batch};
-pub(crate) use variants::{Finish, Linear, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
+pub(crate) use variants::{Finish, Inputs, Linear, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
 
 use crate::quant::{Format, GROUP, Tiling};
 
@@ -60,7 +63,9 @@ impl Kernel {
     /// A short name for reports, such as `matvec Q4_K integer`.
     pub(crate) fn label(&self) -> String {
         let format = self.format.map(|format| format!(" {format}")).unwrap_or_default();
-        format!("{}{format}{}", self.source, if self.constant("INTEGER") == 1 { " integer" } else { "" })
+        let integer = if self.constant("INTEGER") == 1 { " integer" } else { "" };
+        let experts = if self.format.is_some() && self.constant("USED") > 0 { " experts" } else { "" };
+        format!("{}{format}{integer}{experts}", self.source)
     }
 }
 

@@ -89,7 +89,11 @@ fn structs_lie_as_the_shaders_see_them() {
     macro_rules! fields {
         ($type:ty: $($field:ident)*) => { vec![$((stringify!($field).to_owned(), offset_of!($type, $field))),*] };
     }
-    assert_eq!(members("Part"), fields!(Part: first count stride first_page pages first_key end_key resume scalar));
+    assert_eq!(
+        members("Part"),
+        fields!(Part: first count stride first_page pages first_key end_key resume
+ first_expert experts input_at gate_at scalar scale cap)
+    );
     assert_eq!(members("Results"), fields!(Results: submissions cells));
     assert_eq!(
         members("Draw"),

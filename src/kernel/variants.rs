@@ -5,7 +5,7 @@
 //! each thread to keep whole rows to itself. Both come from the same source.
 
 use super::Kernel;
-use crate::graph::{Activation, Heads, Pairs};
+use crate::graph::{Activation, Index};
 use crate::profile::{Kind, Profile};
 use crate::quant::{Format, GROUP};
 
@@ -24,20 +24,36 @@ pub(crate) enum Finish {
     Paired(Activation),
     /// The output already holds the gate's products.
     Gate(Activation),
+    Activate(Activation),
+    /// Levelled off at this size.
+    Cap(f32),
+}
+
+/// What a linear op has a row of output for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Inputs {
+    Tokens,
+    /// The rows that the step's draws name.
+    Draws,
+    /// Each token with each of its `used` experts. `fan` such pairs share a row of the input.
+    Pairs {
+        used: usize,
+        experts: usize,
+        fan: usize,
+    },
 }
 
 /// The shape of a linear op, as far as kernels are specialised for it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Linear {
     pub format: Format,
-    /// Stored rows, over all shards.
+    /// Stored rows, over all shards; of one expert, if there are several.
     pub rows: usize,
     pub cols: usize,
     pub norm: bool,
     pub bias: bool,
     pub finish: Finish,
-    /// Whether the inputs are the rows that the step's draws name.
-    pub head: bool,
+    pub inputs: Inputs,
 }
 
 impl Linear {
@@ -46,13 +62,21 @@ impl Linear {
     }
 
     fn kernel(&self, source: &'static str, integer: bool) -> Kernel {
-        let gelu = matches!(self.finish, Finish::Paired(Activation::Gelu) | Finish::Gate(Activation::Gelu));
+        let activation = match self.finish {
+            Finish::Paired(activation) | Finish::Gate(activation) | Finish::Activate(activation) => activation as usize,
+            _ => 0,
+        };
+        let (used, fan) = if let Inputs::Pairs { used, fan, .. } = self.inputs { (used, fan) } else { (0, 1) };
         Kernel::new(source, &[("INTEGER", integer.into())]).reading(self.format, self.cols).with(&[
             ("BIAS", self.bias.into()),
             ("PAIRED", self.paired().into()),
             ("GATE", matches!(self.finish, Finish::Gate(_)).into()),
             ("RESIDUAL", (self.finish == Finish::Residual).into()),
-            ("GELU", gelu.into()),
+            ("ACTIVATE", matches!(self.finish, Finish::Activate(_)).into()),
+            ("CAP", matches!(self.finish, Finish::Cap(_)).into()),
+            ("ACTIVATION", activation),
+            ("USED", used),
+            ("FAN", fan),
         ])
     }
 }
@@ -60,7 +84,7 @@ impl Linear {
 /// What decides between variants.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Target {
-    software: bool,
+    pub(super) software: bool,
     subgroups: bool,
     integer_dot: bool,
     workgroup_memory: usize,
@@ -79,7 +103,7 @@ impl Target {
     /// Threads in the workgroups of kernels whose threads work alone.
     pub(crate) const THREADS: usize = 64;
 
-    fn reducing(self, kernel: Kernel) -> Kernel {
+    pub(super) fn reducing(self, kernel: Kernel) -> Kernel {
         kernel.with(&[("SUBGROUPS", self.subgroups.into())])
     }
 
@@ -96,12 +120,18 @@ impl Target {
         Kernel::new("bandwidth", &[("THREADS", 256), ("LOADS", 8)])
     }
 
-    pub(crate) fn embed(format: Format, cols: usize) -> Kernel {
-        Kernel::new("embed", &[("THREADS", Self::THREADS)]).reading(format, cols)
+    pub(crate) fn embed(format: Format, cols: usize, index: Index, residual: bool) -> Kernel {
+        let constants = [("THREADS", Self::THREADS), ("INDEX", index as usize), ("RESIDUAL", residual.into())];
+        Kernel::new("embed", &constants).reading(format, cols)
     }
 
     /// A matvec for `tokens` at once, or for as many of them as workgroup memory allows.
     pub(crate) fn matvec(self, linear: Linear, tokens: usize) -> Kernel {
+        // Tokens seldom share an expert, so each pair has workgroups of its own.
+        let (tokens, all_rows) = match linear.inputs {
+            Inputs::Pairs { used, .. } => (1, linear.rows * used),
+            _ => (tokens, linear.rows),
+        };
         let integer = self.multiplies_bytes(linear.format) && self.subgroups && !self.software;
         let span = linear.format.spec().integers.map_or(1, |integers| integers.span);
         let groups = linear.cols.div_ceil(GROUP);
@@ -110,7 +140,7 @@ impl Target {
         let threads = lanes * slices;
 
         // More rows a thread reuse activations better, as long as a few hundred workgroups are left to fill the device.
-        let most_rows = if self.software { 2 } else { (linear.rows / 2048).clamp(if integer { 1 } else { 2 }, 4) };
+        let most_rows = if self.software { 2 } else { (all_rows / 2048).clamp(if integer { 1 } else { 2 }, 4) };
         let least_rows = if linear.paired() { 16usize.div_ceil(lanes) } else { 1 };
         let rows = (1 << most_rows.min(8 / tokens.max(span)).ilog2()).max(least_rows);
 
@@ -127,7 +157,7 @@ impl Target {
         }
         self.reducing(linear.kernel("matvec", integer)).with(&[
             ("NORM", linear.norm.into()),
-            ("HEAD", linear.head.into()),
+            ("HEAD", (linear.inputs == Inputs::Draws).into()),
             ("LANES", lanes),
             ("SLICES", slices),
             ("ROWS", rows),
@@ -157,14 +187,27 @@ impl Target {
         if self.software { 8 } else { 32 }
     }
 
-    pub(crate) fn matmul(self, linear: Linear, narrow: bool) -> Kernel {
+    /// Tokens in the matmul's tile, for steps of up to `tokens`. An expert sees only its share of them.
+    pub(crate) fn tile_tokens(self, inputs: Inputs, tokens: usize) -> usize {
+        let each = if let Inputs::Pairs { used, experts, .. } = inputs { tokens * used / experts } else { tokens };
+        match (self.software, each <= self.narrow_tokens()) {
+            (true, true) => 4,
+            (true, false) if inputs != Inputs::Tokens => 16,
+            (true, false) => 32,
+            (false, true) => 16,
+            (false, false) => 64,
+        }
+    }
+
+    pub(crate) fn matmul(self, linear: Linear, tokens: usize) -> Kernel {
+        let tile = self.tile_tokens(linear.inputs, tokens);
+        let narrow = tile <= 16;
         let integer = self.multiplies_bytes(linear.format);
         let roomy = self.workgroup_memory >= 32 << 10;
         let (lanes, rows, teams, tokens) = match (self.software, narrow) {
-            (true, true) => (16, 2, 1, 4),
-            (true, false) => (16, 2, 1, 32),
-            (false, true) => (16, 2, 8, 2),
-            (false, false) => (if integer || roomy { 32 } else { 16 }, 4, 8, 8),
+            (true, _) => (16, 2, 1, tile),
+            (false, true) => (16, 2, 8, tile / 8),
+            (false, false) => (if integer || roomy { 32 } else { 16 }, 4, 8, tile / 8),
         };
         let deepest = match (integer, narrow, roomy) {
             (false, ..) | (true, false, false) => 1,
@@ -174,44 +217,6 @@ impl Target {
         let depth = deepest.min(1 << linear.cols.div_ceil(GROUP).trailing_zeros());
         let tile = [("LANES", lanes), ("ROWS", rows), ("TEAMS", teams), ("TOKENS", tokens), ("DEPTH", depth)];
         linear.kernel("matmul", integer).with(&tile)
-    }
-
-    fn over_heads(source: &'static str, heads: Heads) -> Kernel {
-        Kernel::new(source, &[("HEADS", heads.heads), ("KV_HEADS", heads.kv_heads), ("SIZE", heads.size)])
-    }
-
-    pub(crate) fn rope_store(heads: Heads, rotated_pairs: usize, pairs: Pairs) -> Kernel {
-        let adjacent = (pairs == Pairs::Adjacent).into();
-        let constants = [("THREADS", Self::THREADS), ("PAIRS", rotated_pairs), ("ADJACENT", adjacent)];
-        Self::over_heads("rope_store", heads).with(&constants)
-    }
-
-    /// How many ways decoding splits its keys at most: enough for some hundreds of workgroups.
-    pub(crate) fn key_splits(self, heads: Heads) -> usize {
-        if self.software { 4 } else { (1024 / heads.kv_heads).clamp(16, 64) }
-    }
-
-    pub(crate) fn attention_decode(self, heads: Heads, splits: usize) -> Kernel {
-        let group = heads.heads / heads.kv_heads;
-        let queries = group.div_ceil(group.div_ceil(4));
-        let constants = [("SPLITS", splits), ("QUERIES", queries), ("KEY_UNITS", heads.size / 8)];
-        self.reducing(Self::over_heads("attention_decode", heads)).with(&constants)
-    }
-
-    pub(crate) fn attention_merge(heads: Heads, splits: usize) -> Kernel {
-        Self::over_heads("attention_merge", heads).with(&[("THREADS", Self::THREADS), ("SPLITS", splits)])
-    }
-
-    pub(crate) fn attention_prefill(self, heads: Heads) -> Kernel {
-        let units = heads.size / 8;
-        let (lanes, teams, keys, stride) = match (self.software, units) {
-            (true, _) => (1, 8, 16, 1),
-            (false, ..=8) => (8, 16, 4, 4),
-            (false, _) => (16, 8, 4, 4),
-        };
-        let own_units = units.div_ceil(lanes);
-        let tile = [("LANES", lanes), ("TEAMS", teams), ("KEYS", keys), ("STRIDE", stride), ("OWN_UNITS", own_units)];
-        Self::over_heads("attention_prefill", heads).with(&tile)
     }
 
     pub(crate) fn sample_peaks(self, vocabulary: usize) -> Kernel {

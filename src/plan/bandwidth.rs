@@ -1,9 +1,9 @@
 //! The layout that measures a device's memory bandwidth.
 
+use super::Sizes;
 use super::memory::Memory;
 use super::place::place_staging;
 use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Purpose};
-use super::{Options, Sizes};
 use crate::error::Result;
 use crate::kernel::{Part, Target};
 use crate::profile::Profile;
@@ -22,7 +22,7 @@ pub(crate) fn bandwidth_layout(profile: &Profile) -> Result<Layout> {
     let stretches: Vec<_> =
         (0..(sweep / bytes).max(1)).map(|_| memory.whole(Purpose::Cache, "stretch", bytes)).collect();
 
-    let staging = place_staging(&mut memory, Sizes::new(&Options::default(), 1, 1), 1024)?;
+    let staging = place_staging(&mut memory, Sizes::default(), 1024)?;
     let (results, part) = (Binding(2, Access::Update, staging.results), Part::default());
     let stamp = Dispatch { kernel: 0, part, bindings: vec![results], grid: [Axis::ONE; 3], cost: Cost::default() };
     let sweeps = stretches.into_iter().map(|stretch| Dispatch {

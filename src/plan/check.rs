@@ -84,6 +84,8 @@ fn constants_cover_the_weights(layout: &Layout, graph: &Graph) -> Verdict {
     }
     graph.weights.iter().zip(rows_placed).try_for_each(|(weight, placed)| {
         let tensor = &weight.tensor;
-        require(tensor.rows == 1 || placed == tensor.rows, || format!("the shards of {} stop short", tensor.name))
+        require((tensor.rows == 1 && placed == 0) || placed == tensor.rows, || {
+            format!("the shards of {} stop short", tensor.name)
+        })
     })
 }

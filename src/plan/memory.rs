@@ -16,15 +16,15 @@ pub(super) struct Memory {
     pub max_buffer: u64,
     pub buffers: Vec<Buffer>,
     pub contents: Vec<(Slice, Content)>,
-    /// The slabs of weights and of cache that are being filled.
-    open: [Option<usize>; 2],
+    /// The slabs of weights, of cache and of state that are being filled.
+    open: [Option<usize>; 3],
     parts: HashMap<Vec<u8>, Slice>,
 }
 
 impl Memory {
     pub(super) fn new(profile: &Profile) -> Self {
         let (limit, max_buffer) = (profile.max_binding.min(profile.max_buffer) & !15, profile.max_buffer & !15);
-        Self { limit, max_buffer, buffers: Vec::new(), contents: Vec::new(), open: [None; 2], parts: HashMap::new() }
+        Self { limit, max_buffer, buffers: Vec::new(), contents: Vec::new(), open: [None; 3], parts: HashMap::new() }
     }
 
     /// How many things of `size` bytes fit in one binding; an error, naming the thing, if not even one does.
@@ -47,9 +47,14 @@ impl Memory {
         Slice { buffer: self.buffers.len() - 1, offset: 0, size }
     }
 
-    /// A piece of a slab of weights or of cache.
+    /// A piece of a slab of weights, of cache or of state.
     pub(super) fn packed(&mut self, purpose: Purpose, size: u64) -> Slice {
-        let (size, kind) = (size.next_multiple_of(16), usize::from(purpose == Purpose::Cache));
+        let size = size.max(1).next_multiple_of(16);
+        let (kind, label) = match purpose {
+            Purpose::Cache => (1, "KV cache"),
+            Purpose::State => (2, "recurrent state"),
+            _ => (0, "weights"),
+        };
         if let Some(buffer) = self.open[kind] {
             let offset = self.buffers[buffer].size.next_multiple_of(ALIGNMENT);
             if offset + size <= self.max_buffer.min(SLAB) {
@@ -57,7 +62,7 @@ impl Memory {
                 return Slice { buffer, offset, size };
             }
         }
-        let slice = self.whole(purpose, ["weights", "KV cache"][kind], size);
+        let slice = self.whole(purpose, label, size);
         self.open[kind] = Some(slice.buffer);
         slice
     }

@@ -10,21 +10,23 @@ mod place;
 pub(crate) mod program;
 mod report;
 mod shard;
+mod sizes;
 
 pub(crate) use bandwidth::bandwidth_layout;
 pub use options::Options;
 pub use report::{DeviceMemory, HostMemory, Report};
 pub(crate) use shard::pieces;
+pub(crate) use sizes::Sizes;
 
 use self::memory::Memory;
 use self::program::{Layout, Purpose, total};
 use crate::error::{Alternative, Bytes, Error, Result};
-use crate::graph::{Graph, Op, Weight, WeightId};
+use crate::graph::{Graph, Op, Weight};
 use crate::kernel::Target;
 use crate::model::Model;
 use crate::profile::{Kind, Profile};
 use crate::quant::Format;
-use crate::step::{PAGE, WIDTH};
+use crate::step::PAGE;
 
 /// Left to the driver, for pipelines, command buffers and its allocator's rounding.
 const RESERVE: u64 = 192 << 20;
@@ -36,33 +38,6 @@ const LEAST_CONTEXT: usize = 256;
 const LEAST_BATCH: usize = 32;
 /// Pieces that weights and cache may be cut into.
 const MAX_PIECES: u64 = 1 << 18;
-
-/// The sizes that a plan is built for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sizes {
-    pub context: usize,
-    pub batch: usize,
-    pub parallel: usize,
-    /// The most tokens in a decode step, and the most draws in any.
-    pub width: usize,
-    /// Pages in each layer's KV pool.
-    pub pages: usize,
-    pub threads: usize,
-}
-
-impl Sizes {
-    fn new(options: &Options, context: usize, batch: usize) -> Self {
-        let (batch, parallel) = (batch.min(context), options.parallel);
-        // Every sequence but one can leave most of a page unused.
-        let pages = context.div_ceil(PAGE) + parallel - 1;
-        let threads = options.threads.unwrap_or_else(crate::exec::cpu::default_threads);
-        Self { context, batch, parallel, width: parallel.min(WIDTH).min(batch), pages, threads }
-    }
-
-    pub(crate) fn on_host(self) -> host::Sizes {
-        host::Sizes { batch: self.batch, pages: self.pages, window_pages: self.pages, slots: 2, threads: self.threads }
-    }
-}
 
 /// Where every byte of a model will go on one device. It prints as a table.
 #[derive(Clone, Debug)]
@@ -109,18 +84,35 @@ impl Plan {
         self.sizes.batch
     }
 
-    /// The bytes that a step which draws a token cannot avoid reading: each weight once, and `tokens` tokens of
-    /// the cache. Over the device's bandwidth, this is the least time that the step can take.
+    /// The bytes that a step which draws a token cannot avoid moving: each weight that it uses once, its recurrent
+    /// state both ways, and `tokens` tokens of the cache. Over the device's bandwidth, this is the least time that
+    /// the step can take.
     pub fn step_bytes(&self, tokens: usize) -> u64 {
         let graph = &self.graph;
-        let only_looked_up = |id: WeightId| {
-            id != graph.head.matrix.weight
-                && graph.ops.iter().any(|op| matches!(op, Op::Embed { table, .. } if *table == id))
-        };
-        let read = graph.weights.iter().enumerate().filter(|&(id, _)| !only_looked_up(WeightId(id)));
-        let weights = read.map(|(_, Weight { tensor, format })| format.bytes(tensor.rows as u64 * tensor.cols as u64));
-        let pages: u64 = graph.caches.iter().map(|&heads| shard::page_bytes(heads) * heads.kv_heads as u64).sum();
-        weights.sum::<u64>() + pages / PAGE as u64 * tokens.min(self.sizes.context) as u64
+        let mut shares = vec![1.0; graph.weights.len()];
+        let mut others = graph.states.iter().map(|state| 8 * state.elements() as u64).sum();
+        for op in &graph.ops {
+            match op {
+                Op::Embed { table, .. } if *table != graph.head.matrix.weight => shares[table.0] = 0.0,
+                Op::Experts(op) => {
+                    for matrix in op.gate.iter().chain([&op.up, &op.down]) {
+                        shares[matrix.weight.0] = op.used as f64 / op.count as f64;
+                    }
+                }
+                Op::Attention(op) => {
+                    let heads = graph.caches[op.cache.0];
+                    let keys = tokens.min(self.sizes.context).min(heads.window.unwrap_or(usize::MAX));
+                    others += shard::page_bytes(heads) / PAGE as u64 * (heads.kv_heads * keys) as u64;
+                }
+                _ => {}
+            }
+        }
+        let bytes = |Weight { tensor, format, .. }: &Weight| format.bytes(tensor.rows as u64 * tensor.cols as u64);
+        graph
+            .weights
+            .iter()
+            .zip(shares)
+            .fold(others, |sum: u64, (weight, share)| sum + (bytes(weight) as f64 * share) as u64)
     }
 
     /// The name and the complete WGSL of each kernel variant that the plan runs; none on the CPU.
@@ -131,10 +123,15 @@ impl Plan {
     pub(crate) fn of_graph(mut graph: Graph, trained: usize, profile: &Profile, options: &Options) -> Result<Self> {
         options.validate()?;
         options.quantize.into_iter().for_each(|format| graph.quantize(format));
+        let wanted = options.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
+        if let Some(most) = graph.positions().filter(|&most| wanted > most) {
+            return Err(Error::Invalid(format!(
+                "this model has embeddings for {most} positions, and the context is {wanted}\n  use -c {most} or less"
+            )));
+        }
         let profile = options.narrow(profile);
         let planner = Planner { graph: &graph, profile: &profile, options };
 
-        let wanted = options.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
         let mut attempt = planner.fit(wanted)?;
         let shorter = if attempt.fits() { None } else { planner.longest_context(wanted)? };
         if let (None, Some(context)) = (options.context, shorter) {
@@ -153,6 +150,7 @@ impl Plan {
                 ))
             })?;
         }
+        graph.settle(sizes.context);
         Ok(Self { graph, profile, sizes, layout, report })
     }
 }
@@ -214,14 +212,16 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn attempt(self, context: usize, batch: usize) -> Result<Attempt> {
-        let (graph, profile, sizes) = (self.graph, self.profile, Sizes::new(self.options, context, batch));
+        let (graph, profile, sizes) = (self.graph, self.profile, Sizes::new(self.graph, self.options, context, batch));
         if profile.kind == Kind::Cpu {
             let host::Footprint { weights, cache, scratch } = host::footprint(graph, sizes.on_host());
             let (total, budget) = (weights + cache + scratch, self.options.memory.or(profile.host_memory));
             let host = HostMemory { weights, cache, state: 0, scratch, total, budget };
             return Ok(Attempt { sizes, device: DeviceMemory::default(), host, layout: None });
         }
-        let mut memory = Memory::new(profile);
+        let mut graph = graph.clone();
+        graph.settle(context);
+        let (graph, mut memory) = (&graph, Memory::new(profile));
         self.require_few_pieces(sizes, memory.limit)?;
         let placed = place::place(graph, &mut memory, Target::of(profile), sizes)?;
         let layout = lower::lower(graph, memory, Target::of(profile), &placed);
@@ -230,6 +230,7 @@ impl Planner<'_> {
         let mut device = DeviceMemory {
             weights: bytes(&[Purpose::Weights]),
             cache: bytes(&[Purpose::Cache]),
+            state: bytes(&[Purpose::State]),
             scratch: bytes(&[Purpose::Scratch]),
             staging: bytes(&[Purpose::Upload, Purpose::Readback, Purpose::Exchange]),
             reserve: RESERVE,
@@ -238,7 +239,7 @@ impl Planner<'_> {
             largest_buffer: layout.buffers.iter().map(|buffer| buffer.size).max().unwrap_or(0),
             ..DeviceMemory::default()
         };
-        device.total = device.weights + device.cache + device.scratch + device.staging + device.reserve;
+        device.total = device.weights + device.cache + device.state + device.scratch + device.staging + device.reserve;
         // Weights are tiled in one buffer on their way to the ring.
         let scratch = placed.staging.ring[0].size;
         let host = HostMemory { scratch, total: scratch, budget: profile.host_memory, ..HostMemory::default() };
@@ -249,8 +250,11 @@ impl Planner<'_> {
     fn require_few_pieces(self, sizes: Sizes, limit: u64) -> Result<()> {
         let weights =
             self.graph.weights.iter().map(|each| each.format.bytes(each.tensor.rows as u64 * each.tensor.cols as u64));
-        let caches =
-            self.graph.caches.iter().map(|&heads| shard::page_bytes(heads) * (heads.kv_heads * sizes.pages) as u64);
+        let caches = self
+            .graph
+            .caches
+            .iter()
+            .map(|&heads| shard::page_bytes(heads) * (heads.kv_heads * sizes.pages_of(heads)) as u64);
         let bytes: u64 = weights.chain(caches).sum();
         if bytes / limit.max(1) > MAX_PIECES {
             return Err(Error::Invalid(format!(

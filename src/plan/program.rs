@@ -17,6 +17,7 @@ pub(crate) const MAX_GRID: usize = 65_535;
 pub(crate) enum Purpose {
     Weights,
     Cache,
+    State,
     Scratch,
     /// Written by the host and copied from.
     Upload,
@@ -73,7 +74,14 @@ pub(crate) enum Content {
 /// A size that a step decides.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Count {
-    Tokens,
+    /// Tokens, times a factor.
+    Tokens(usize),
+    /// The most tiles that pairs of a token and an expert can fill, when a tile is one expert's.
+    Tiles {
+        used: usize,
+        experts: usize,
+        tile: usize,
+    },
     Draws,
     Runs,
     /// Tokens in the longest run, times a factor.
@@ -92,7 +100,8 @@ impl Axis {
 
     pub(crate) fn workgroups(self, extent: &Extent) -> usize {
         let count = match self.0 {
-            Count::Tokens => extent.tokens,
+            Count::Tokens(factor) => extent.tokens * factor,
+            Count::Tiles { used, experts, tile } => extent.tokens * used / tile + experts.min(extent.tokens * used),
             Count::Draws => extent.draws,
             Count::Runs => extent.runs,
             Count::LongestRun(factor) => extent.longest_run * factor,
@@ -226,8 +235,8 @@ pub(crate) struct Layout {
     pub buffers: Vec<Buffer>,
     pub contents: Vec<(Slice, Content)>,
     pub staging: Staging,
-    /// Where each value of the graph lives.
-    pub values: Vec<Slice>,
+    /// The value that the head reads, and its bytes a token.
+    pub hidden: (Slice, u64),
     pub logits: Vec<Logits>,
     /// The most draws, or rows of logits, in one step.
     pub logit_rows: usize,

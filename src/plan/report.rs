@@ -119,6 +119,7 @@ impl fmt::Display for Report {
         let rows = [
             ("weights", pick(device.weights, host.weights), String::new()),
             ("KV cache", pick(device.cache, host.cache), format!("{} tokens at {}{sharing}", self.context, self.kv)),
+            ("state", pick(device.state, host.state), "recurrent, with a checkpoint for each request".into()),
             ("scratch", pick(device.scratch, host.scratch), format!("steps of up to {} tokens", self.batch)),
             ("staging", device.staging, "copies to and from the host".into()),
             ("reserve", device.reserve, "left to the driver".into()),

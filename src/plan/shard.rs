@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::memory::Memory;
 use super::program::{Content, Logits, MAX_GRID, Purpose, Slice, Source};
 use crate::error::Result;
-use crate::graph::{Graph, Heads, Matrix, WeightId};
+use crate::graph::{Graph, Heads, Matrix, State, WeightId};
 use crate::kernel::{SAMPLE_BLOCK, SAMPLE_CHUNKS, TILING};
 use crate::quant::Format;
 use crate::step::{PAGE, WIDTH};
@@ -15,9 +15,10 @@ use crate::step::{PAGE, WIDTH};
 pub(super) struct Shard {
     pub format: Format,
     pub cols: usize,
-    /// The outputs that it computes.
+    /// The outputs that it computes, for each of its experts. A plain matrix is one expert.
     pub columns: Range<usize>,
-    /// Stored rows in the whole stack that it was cut from.
+    pub experts: Range<usize>,
+    /// Stored rows of one expert, in the whole stack that it was cut from.
     pub stack_rows: usize,
     pub weights: Slice,
     pub bias: Option<Slice>,
@@ -29,9 +30,15 @@ pub(super) struct Stack<'a> {
     pub paired: bool,
     /// The output column of its first row.
     pub first: usize,
+    /// How many experts share its rows evenly.
+    pub experts: usize,
 }
 
 impl<'a> Stack<'a> {
+    pub(super) fn new(matrices: &'a [Matrix], experts: usize) -> Self {
+        Self { matrices, paired: false, first: 0, experts }
+    }
+
     /// Groups matrices whose outputs lie side by side into as few stacks as their formats allow.
     pub(super) fn side_by_side(graph: &Graph, matrices: &'a [Matrix]) -> Vec<Self> {
         let joins = |a: &Matrix, b: &Matrix| {
@@ -40,7 +47,7 @@ impl<'a> Stack<'a> {
         };
         let mut first = 0;
         let stacks = matrices.chunk_by(joins).map(|matrices| {
-            let stack = Self { matrices, paired: false, first };
+            let stack = Self { first, ..Self::new(matrices, 1) };
             first += stack.outputs(graph);
             stack
         });
@@ -55,23 +62,32 @@ impl<'a> Stack<'a> {
         1 + usize::from(self.paired)
     }
 
-    /// Places the stack in even shards, none of which crosses a multiple of `boundary` outputs.
+    /// Places the stack in even shards: of whole experts if one fits a binding, and otherwise of rows of one.
+    /// No shard crosses a multiple of `boundary` outputs.
     pub(super) fn place(&self, graph: &Graph, memory: &mut Memory, boundary: usize) -> Result<Vec<Shard>> {
         let weight = graph.weight(self.matrices[0].weight);
-        let (format, cols, outputs) = (weight.format, weight.tensor.cols, self.outputs(graph));
+        let (format, cols, outputs) = (weight.format, weight.tensor.cols, self.outputs(graph) / self.experts);
         let band = (TILING.tile_bytes(format, cols) * self.stride()) as u64;
-        let most = memory.how_many(band, &format!("a tile of {}", weight.tensor.name))?.min(MAX_GRID / self.stride());
+        let fitting = memory.how_many(band, &format!("a tile of {}", weight.tensor.name))?;
+        let most = fitting.min(MAX_GRID / self.stride());
+        let expert_bands = outputs.div_ceil(TILING.rows);
+        let together = if expert_bands <= most { even(self.experts, fitting / expert_bands) } else { 1 };
         let mut shards = Vec::new();
-        for section in pieces(0..outputs, boundary) {
-            for columns in pieces(section.clone(), even(section.len().div_ceil(TILING.rows), most) * TILING.rows) {
-                let bands = columns.len().div_ceil(TILING.rows);
-                let sources = self.sources(graph, &columns, |matrix| Some(matrix.weight));
+        for experts in pieces(0..self.experts, together) {
+            let even_pieces = |section: Range<usize>| {
+                pieces(section.clone(), even(section.len().div_ceil(TILING.rows), most) * TILING.rows)
+            };
+            for columns in pieces(0..outputs, boundary).flat_map(even_pieces) {
+                let rows = experts.start * outputs + columns.start..(experts.end - 1) * outputs + columns.end;
+                let bands = rows.len().div_ceil(TILING.rows);
+                let sources = self.sources(graph, &rows, |matrix| Some(matrix.weight));
                 let weights = memory.constant(bands as u64 * band, Content::Tiles { format, cols, sources });
-                let biases = self.sources(graph, &columns, |matrix| matrix.bias);
+                let biases = self.sources(graph, &rows, |matrix| matrix.bias);
                 let bias_bytes = (4 * bands * TILING.rows * self.stride()) as u64;
                 let bias = (!biases.is_empty()).then(|| memory.constant(bias_bytes, Content::Vector(biases)));
-                let columns = self.first + columns.start..self.first + columns.end;
-                shards.push(Shard { format, cols, columns, stack_rows: outputs * self.stride(), weights, bias });
+                let (columns, stack_rows) =
+                    (self.first + columns.start..self.first + columns.end, outputs * self.stride());
+                shards.push(Shard { format, cols, columns, experts: experts.clone(), stack_rows, weights, bias });
             }
         }
         Ok(shards)
@@ -119,6 +135,19 @@ pub(super) fn pools(memory: &mut Memory, heads: Heads, pages: usize) -> Result<V
         }
     }
     Ok(pools)
+}
+
+/// Places all slots of a recurrent state, split by head, or by fours of channels, where they outgrow a binding.
+pub(super) fn state(memory: &mut Memory, state: State, slots: usize) -> Result<Vec<(Range<usize>, Slice)>> {
+    let count = match state {
+        State::Inputs(channels) => channels / 4,
+        State::Memories(shape) => shape.heads,
+    };
+    let bytes = (4 * state.elements() / count * slots) as u64;
+    let size = even(count, memory.how_many(bytes, "a head of recurrent state")?);
+    Ok(pieces(0..count, size)
+        .map(|part| (part.clone(), memory.packed(Purpose::State, part.len() as u64 * bytes)))
+        .collect())
 }
 
 /// Places as many rows of logits as the sampler's few bindings can hold; returns their number and the chunks.

@@ -4,14 +4,17 @@
 //! are recomputed later, each by the kernels of its own role, so that its reply stays the same.
 
 mod pages;
+mod seat;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-use self::pages::Pages;
+use self::pages::{Holding, Pages};
+use self::seat::Seat;
+pub(crate) use self::seat::lend_seat;
 use crate::plan::Sizes;
-use crate::step::{CELLS, Draw, PAGE, RECENT, Role, Sampling, Step, Token, mix};
+use crate::step::{CELLS, CHUNK, Draw, PAGE, RECENT, Role, Sampling, Step, Token, mix};
 
 /// Tells one request's events from another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,7 +30,7 @@ pub(crate) struct Sequence {
     end: usize,
     /// Tokens that have been submitted.
     fed: usize,
-    pages: Vec<u32>,
+    holding: Holding,
     sampling: Sampling,
     seed: u64,
 }
@@ -35,7 +38,7 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub(crate) fn new(id: RequestId, prompt: &[u32], end: usize, sampling: Sampling, seed: u64) -> Self {
         let tokens = prompt.iter().copied().map(Token::Known).collect();
-        Self { id, tokens, prompt: prompt.len(), end, fed: 0, pages: Vec::new(), sampling, seed }
+        Self { id, tokens, prompt: prompt.len(), end, fed: 0, holding: Holding::default(), sampling, seed }
     }
 
     fn known(&self, count: usize) -> impl Iterator<Item = u32> + Clone {
@@ -49,6 +52,20 @@ impl Sequence {
             _ if self.fed < self.prompt => Some((Role::Prefill, self.prompt)),
             length => Some((Role::Decode, length)),
         }
+    }
+
+    /// Where its next run ends, if it has one for a step of this role with room for so many tokens.
+    fn next_run(&self, role: Role, room: usize, sizes: Sizes) -> Option<usize> {
+        let (_, mut end) = self.ready().filter(|ready| ready.0 == role)?;
+        if role == Role::Prefill && !sizes.rewinds() && self.fed < Seat::checkpoint_for(self.prompt) {
+            end = Seat::checkpoint_for(self.prompt);
+        }
+        if end > self.fed + room {
+            // A recurrence is cut only between its chunks, so that its sums do not depend on the crowd.
+            let grain = if role == Role::Prefill && sizes.recurrent { CHUNK.min(1 << sizes.batch.ilog2()) } else { 1 };
+            end = (self.fed + room) / grain * grain;
+        }
+        (end > self.fed).then_some(end)
     }
 }
 
@@ -78,7 +95,7 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub(crate) fn new(sizes: Sizes, limit: u32) -> Self {
-        let (pages, running, waiting) = (Pages::new(sizes.pages, sizes.parallel), Vec::new(), VecDeque::new());
+        let (pages, running, waiting) = (Pages::new(sizes), Vec::new(), VecDeque::new());
         Self { sizes, limit, pages, running, waiting, last_role: Role::Decode, turn: 0, next_cell: 0 }
     }
 
@@ -96,7 +113,7 @@ impl Scheduler {
         self.waiting.retain(|sequence| sequence.id != id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
             let sequence = self.running.remove(index);
-            self.pages.retire(sequence.known(sequence.fed).collect(), sequence.pages);
+            self.pages.retire(sequence.known(sequence.fed).collect(), sequence.holding);
         }
     }
 
@@ -134,8 +151,8 @@ impl Scheduler {
             if step.tokens.len() == room || step.draws.len() == self.sizes.width {
                 break;
             }
-            if let Some((_, end)) = self.running[index].ready().filter(|ready| ready.0 == role) {
-                shares.push(self.feed(index, end.min(self.running[index].fed + room - step.tokens.len()), step));
+            if let Some(end) = self.running[index].next_run(role, room - step.tokens.len(), self.sizes) {
+                shares.push(self.feed(index, end, step));
                 self.turn = if decoding { index + 1 } else { self.turn };
             }
         }
@@ -146,10 +163,10 @@ impl Scheduler {
     fn make_room(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.ready().is_none() || self.pages.grow(&mut sequence.pages, sequence.tokens.len()) {
+            if sequence.ready().is_none() || self.pages.grow(&mut sequence.holding.pages, sequence.tokens.len()) {
                 index += 1;
             } else if let Some(mut youngest) = self.running.pop() {
-                self.pages.shrink(&mut youngest.pages, 0);
+                self.pages.release(std::mem::take(&mut youngest.holding));
                 youngest.fed = 0;
                 self.waiting.push_front(youngest);
             }
@@ -162,8 +179,8 @@ impl Scheduler {
                 self.waiting.pop_front_if(|sequence| sequence.tokens.len().div_ceil(PAGE) <= self.pages.available())
         {
             // The last token of the prompt is always computed, for its logits.
-            (sequence.fed, sequence.pages) = self.pages.resume(sequence.known(sequence.prompt - 1));
-            self.pages.grow(&mut sequence.pages, sequence.tokens.len());
+            (sequence.fed, sequence.holding) = self.pages.resume(sequence.known(sequence.prompt - 1));
+            self.pages.grow(&mut sequence.holding.pages, sequence.tokens.len());
             on_reuse(sequence.id, sequence.fed);
             self.running.push(sequence);
         }
@@ -172,7 +189,13 @@ impl Scheduler {
     /// Adds a running sequence's tokens up to `end` to the step, and a draw if that is all of them.
     fn feed(&mut self, index: usize, end: usize, step: &mut Step) -> Share {
         let sequence = &mut self.running[index];
-        step.push_run(sequence.tokens[sequence.fed..end].iter().copied(), sequence.fed, &sequence.pages);
+        step.push_run(sequence.tokens[sequence.fed..end].iter().copied(), sequence.fed, &sequence.holding.pages);
+        if let Some(seat) = &mut sequence.holding.seat {
+            if sequence.fed == Seat::checkpoint_for(sequence.prompt) && sequence.fed > seat.checkpoint {
+                seat.keep(sequence.fed, self.sizes);
+            }
+            seat.serve(sequence.fed..end, step, self.sizes);
+        }
         sequence.fed = end;
         if end < sequence.tokens.len() {
             return Share { id: sequence.id, fed: end, cell: None };

@@ -1,31 +1,51 @@
-//! Who holds which page of the KV pools, and what finished sequences left in theirs.
+//! Who holds which page of the KV pools and which seat, and what finished sequences left in theirs.
 
 use std::collections::VecDeque;
 
+use super::seat::Seat;
+use crate::plan::Sizes;
 use crate::step::PAGE;
 
-/// Tokens whose keys and values are still in their pages.
+/// What a sequence holds on the device.
+#[derive(Default)]
+pub(super) struct Holding {
+    pub pages: Vec<u32>,
+    /// `None` for a model that can rewind.
+    pub seat: Option<Seat>,
+}
+
+/// Tokens whose keys, values and state are still there.
 struct Remnant {
     tokens: Vec<u32>,
-    pages: Vec<u32>,
+    holding: Holding,
+}
+
+impl Remnant {
+    /// How much of a prompt it saves.
+    fn reusable(&self, prompt: impl Iterator<Item = u32>) -> usize {
+        let shared = self.tokens.iter().zip(prompt).take_while(|(a, b)| **a == *b).count();
+        self.holding.seat.as_ref().map_or(shared, |seat| if shared >= seat.checkpoint { seat.checkpoint } else { 0 })
+    }
 }
 
 pub(super) struct Pages {
+    sizes: Sizes,
     /// Sorted, highest first. Low pages go out first, so that the pools' later pieces often need no dispatch.
     free: Vec<u32>,
+    seats: Vec<Seat>,
     /// Oldest first.
     remnants: VecDeque<Remnant>,
-    most_remnants: usize,
 }
 
 impl Pages {
-    pub(super) fn new(count: usize, most_remnants: usize) -> Self {
-        Self { free: (0..count as u32).rev().collect(), remnants: VecDeque::new(), most_remnants }
+    pub(super) fn new(sizes: Sizes) -> Self {
+        let seats = (0..sizes.parallel).filter(|_| !sizes.rewinds()).map(|index| Seat::new(index, sizes)).collect();
+        Self { sizes, free: (0..sizes.pages as u32).rev().collect(), seats, remnants: VecDeque::new() }
     }
 
     /// Pages that no running sequence holds.
     pub(super) fn available(&self) -> usize {
-        self.free.len() + self.remnants.iter().map(|remnant| remnant.pages.len()).sum::<usize>()
+        self.free.len() + self.remnants.iter().map(|remnant| remnant.holding.pages.len()).sum::<usize>()
     }
 
     /// Grows `pages` to hold `tokens` tokens, at the cost of the oldest remnants' tails. False if too few are left.
@@ -37,10 +57,12 @@ impl Pages {
         while self.free.len() < missing
             && let Some(mut oldest) = self.remnants.pop_front()
         {
-            let kept = oldest.pages.len().saturating_sub(missing - self.free.len());
-            self.shrink(&mut oldest.pages, kept * PAGE);
-            oldest.tokens.truncate(kept * PAGE);
-            if kept > 0 {
+            let kept = oldest.holding.pages.len().saturating_sub(missing - self.free.len());
+            if kept == 0 || oldest.holding.seat.is_some() {
+                self.release(oldest.holding);
+            } else {
+                self.shrink(&mut oldest.holding.pages, kept * PAGE);
+                oldest.tokens.truncate(kept * PAGE);
                 self.remnants.push_front(oldest);
             }
         }
@@ -49,39 +71,43 @@ impl Pages {
     }
 
     /// Frees the pages beyond the first `tokens` tokens.
-    pub(super) fn shrink(&mut self, pages: &mut Vec<u32>, tokens: usize) {
+    fn shrink(&mut self, pages: &mut Vec<u32>, tokens: usize) {
         self.free.extend(pages.drain(tokens.div_ceil(PAGE)..));
         self.free.sort_unstable_by(|a, b| b.cmp(a));
     }
 
-    /// Keeps a finished sequence's pages, for a later prompt that begins with the same tokens.
-    pub(super) fn retire(&mut self, tokens: Vec<u32>, mut pages: Vec<u32>) {
-        self.shrink(&mut pages, tokens.len());
-        if !pages.is_empty() {
-            self.remnants.push_back(Remnant { tokens, pages });
+    pub(super) fn release(&mut self, mut holding: Holding) {
+        self.shrink(&mut holding.pages, 0);
+        self.seats.extend(holding.seat);
+    }
+
+    /// Keeps what a finished sequence computed, for a later prompt that begins with the same tokens.
+    pub(super) fn retire(&mut self, mut tokens: Vec<u32>, mut holding: Holding) {
+        tokens.truncate(holding.seat.as_ref().map_or(usize::MAX, |seat| seat.checkpoint));
+        if tokens.is_empty() {
+            return self.release(holding);
         }
-        if self.remnants.len() > self.most_remnants
-            && let Some(mut oldest) = self.remnants.pop_front()
+        self.shrink(&mut holding.pages, tokens.len());
+        self.remnants.push_back(Remnant { tokens, holding });
+        if self.remnants.len() > self.sizes.parallel
+            && let Some(oldest) = self.remnants.pop_front()
         {
-            self.shrink(&mut oldest.pages, 0);
+            self.release(oldest.holding);
         }
     }
 
-    /// Takes over the remnant that shares the longest prefix with `prompt`; returns that length and its pages.
-    pub(super) fn resume(&mut self, prompt: impl Iterator<Item = u32> + Clone) -> (usize, Vec<u32>) {
-        let shared =
-            |remnant: &Remnant| remnant.tokens.iter().zip(prompt.clone()).take_while(|(a, b)| **a == *b).count();
-        // While there is room for another remnant, a long one is not given up for a few tokens.
-        let crowded = self.remnants.len() >= self.most_remnants;
-        let matches = self.remnants.iter().map(|remnant| (shared(remnant), remnant.tokens.len())).enumerate();
-        let best =
-            matches.filter(|&(_, (shared, all))| crowded || 2 * shared >= all).max_by_key(|&(_, (shared, _))| shared);
-        let Some((Remnant { mut pages, .. }, shared)) =
-            best.and_then(|(index, (shared, _))| Some((self.remnants.remove(index)?, shared)))
-        else {
-            return (0, Vec::new());
-        };
-        self.shrink(&mut pages, shared);
-        (shared, pages)
+    /// What a new sequence starts with, and how many of its tokens that covers. It takes over the remnant that
+    /// saves the most; but while there is room for another, a long one is not given up for a few tokens.
+    pub(super) fn resume(&mut self, prompt: impl Iterator<Item = u32> + Clone) -> (usize, Holding) {
+        let crowded =
+            if self.sizes.rewinds() { self.remnants.len() >= self.sizes.parallel } else { self.seats.is_empty() };
+        let savings = self.remnants.iter().map(|remnant| (remnant.reusable(prompt.clone()), remnant.tokens.len()));
+        let worthwhile = savings.enumerate().filter(|&(_, (saved, all))| crowded || 2 * saved >= all);
+        let best = worthwhile.min_by_key(|&(_, (saved, _))| std::cmp::Reverse(saved));
+        let taken = best.and_then(|(index, (saved, _))| Some((saved, self.remnants.remove(index)?.holding)));
+        let (saved, mut holding) = taken.unwrap_or_else(|| (0, Holding { pages: Vec::new(), seat: self.seats.pop() }));
+        self.shrink(&mut holding.pages, saved);
+        holding.seat.iter_mut().for_each(|seat| seat.rewind(saved, self.sizes));
+        (saved, holding)
     }
 }

@@ -1,6 +1,7 @@
 //! The scheduler against an executor that only remembers which token lies in which cell of which page.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use super::*;
 use crate::step::IN_FLIGHT;
@@ -10,20 +11,44 @@ fn successor(tokens: impl Iterator<Item = u32>) -> u32 {
     tokens.fold(1, |hash, token| mix(hash ^ token)) % 1000
 }
 
-fn execute(step: &Step, sizes: Sizes, pool: &mut [u32], cells: &mut [u32; CELLS]) {
-    assert!(step.tokens.len() <= if step.role == Role::Decode { sizes.width } else { sizes.batch });
-    assert!(step.draws.len() <= sizes.width && step.pages.len() <= sizes.pages);
-    let before = *cells;
-    for run in &step.runs {
-        let place = |position: usize| step.pages[run.pages.clone()][position / PAGE] as usize * PAGE + position % PAGE;
-        for (row, position) in run.tokens.clone().zip(run.position..) {
-            pool[place(position)] = match step.tokens[row] {
-                Token::Known(id) => id,
-                Token::Drawn(cell) => before[cell as usize],
-            };
-            for draw in step.draws.iter().filter(|draw| draw.row == row) {
-                cells[draw.cell as usize] = successor((0..=position).map(|position| pool[place(position)]));
+/// The device: each layer's pool of tokens, and each slot's hash of the tokens so far.
+struct Device {
+    pool: Vec<u32>,
+    window_pool: Vec<u32>,
+    states: Vec<u32>,
+    cells: [u32; CELLS],
+}
+
+impl Device {
+    fn execute(&mut self, step: &Step, sizes: Sizes) {
+        assert!(step.tokens.len() <= if step.role == Role::Decode { sizes.width } else { sizes.batch });
+        assert!(!step.tokens.is_empty() && step.draws.len() <= sizes.width);
+        assert!(step.pages.len() <= sizes.pages * if sizes.seat_pages > 0 { 2 } else { 1 });
+        let before = self.cells;
+        for run in &step.runs {
+            let place =
+                |list: &Range<usize>, at: usize| step.pages[list.clone()][at / PAGE] as usize * PAGE + at % PAGE;
+            let rows = || run.tokens.clone().zip(run.position..);
+            for (row, position) in rows() {
+                let token = match step.tokens[row] {
+                    Token::Known(id) => id,
+                    Token::Drawn(cell) => before[cell as usize],
+                };
+                self.pool[place(&run.pages, position)] = token;
+                self.window_pool[place(&run.window_pages, position)] = token;
             }
+            let mut state = if run.position == 0 { 1 } else { self.states[run.slots.source as usize] };
+            for (row, position) in rows() {
+                let token = |at: usize| self.pool[place(&run.pages, at)];
+                let oldest = (position + 1).saturating_sub(sizes.window);
+                assert!((oldest..=position).all(|at| self.window_pool[place(&run.window_pages, at)] == token(at)));
+                state = mix(state ^ token(position));
+                for draw in step.draws.iter().filter(|draw| draw.row == row) {
+                    self.cells[draw.cell as usize] = successor((0..=position).map(token));
+                    assert!(!sizes.recurrent || state % 1000 == self.cells[draw.cell as usize]);
+                }
+            }
+            self.states[run.slots.destination as usize] = state;
         }
     }
 }
@@ -32,11 +57,15 @@ fn execute(step: &Step, sizes: Sizes, pool: &mut [u32], cells: &mut [u32; CELLS]
 fn every_request_gets_its_own_reply_whatever_the_crowding() {
     for seed in 0..150 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (context, parallel, batch): (usize, usize, usize) = (rng.usize(2..400), rng.usize(1..12), rng.usize(1..90));
+        let (context, parallel, batch): (usize, usize, usize) = (rng.usize(2..700), rng.usize(1..12), rng.usize(1..90));
         let pages = context.div_ceil(PAGE) + parallel - 1;
-        let sizes = Sizes { context, batch, parallel, width: parallel.min(8).min(batch), pages, threads: 1 };
+        let (window, recurrent) = if rng.bool() { (rng.usize(1..100), rng.bool()) } else { (0, rng.bool()) };
+        let seat_pages = if window == 0 { 0 } else { Sizes::pages_for_window(window, batch) };
+        let width = parallel.min(8).min(batch);
+        let sizes = Sizes { context, batch, parallel, width, pages, window, seat_pages, recurrent, threads: 1 };
         let mut scheduler = Scheduler::new(sizes, 1000);
-        let (mut pool, mut cells) = (vec![u32::MAX; pages * PAGE], [0; CELLS]);
+        let [pool, window_pool] = [pages, pages.max(seat_pages * parallel)].map(|pages| vec![u32::MAX; pages * PAGE]);
+        let mut device = Device { pool, window_pool, states: vec![0; 2 * parallel], cells: [0; CELLS] };
         let (mut step, mut in_flight) = (Step::default(), VecDeque::new());
         // For each request, its tokens so far and the length at which it stops, which the scheduler does not know.
         let mut requests = HashMap::new();
@@ -55,8 +84,8 @@ fn every_request_gets_its_own_reply_whatever_the_crowding() {
             }
             let mut shares = Vec::new();
             while in_flight.len() < IN_FLIGHT && scheduler.next(&mut step, &mut shares, |_, _| {}) {
-                execute(&step, sizes, &mut pool, &mut cells);
-                in_flight.push_back((shares.clone(), cells));
+                device.execute(&step, sizes);
+                in_flight.push_back((shares.clone(), device.cells));
             }
             let (shares, cells) = in_flight.pop_front().expect("there is work while a request is open");
             for share in shares {

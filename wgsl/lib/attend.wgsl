@@ -11,6 +11,15 @@
 @group(0) @binding(6) var<storage, read_write> means: array<vec4f>;
 @group(0) @binding(7) var<storage, read_write> log_weights: array<f32>;
 
+fn capped(scores: vec4f) -> vec4f {
+#if CAP
+    let cap = part.cap;
+    return vec4f(soft_cap(scores.x, cap), soft_cap(scores.y, cap), soft_cap(scores.z, cap), soft_cap(scores.w, cap));
+#else
+    return scores;
+#end
+}
+
 // exp(score - peak) for scores up to the peak, and zero for a masked one. A NaN score stays NaN.
 fn weight(score: vec4f, peak: vec4f) -> vec4f {
     return select(exp(score - peak), vec4f(0), score == vec4f(LOWEST));

@@ -7,12 +7,15 @@ const PAGE = 64u;
 const UNITS = SIZE / 8;
 // Query heads to a KV head.
 const GROUP = HEADS / KV_HEADS;
-// Elements a token in the input: all queries, then keys, then values.
-const QKV = (HEADS + 2 * KV_HEADS) * SIZE;
 
 // The page that holds a position, counted within this pool. It is in another pool unless below `part.pages`.
 fn page_of(token: Token, position: u32) -> u32 {
-    return batch.words[token.pages_at + position / PAGE] - part.first_page;
+    return batch.words[select(token.window_pages_at, token.pages_at, WINDOW == 0) + position / PAGE] - part.first_page;
+}
+
+// The earliest position that a query sees.
+fn horizon(position: u32) -> u32 {
+    return select(max(position + 1, WINDOW) - WINDOW, 0, WINDOW == 0);
 }
 
 fn page_base(page: u32, head: u32) -> u32 {

@@ -43,8 +43,6 @@ fn squares(row: u32, thread: u32) -> f32 {
     return sum;
 }
 
-// An overflowed sum would scale the row to zeros, which look like an answer; the second term makes that NaN.
 fn inverse_rms(sum: f32) -> f32 {
-    let inverse = inverseSqrt(sum / f32(COLS) + part.scalar);
-    return bitcast<f32>(bitcast<u32>(inverse) | select(0, 0x7fc00000u, bitcast<u32>(sum) >= 0x7f800000));
+    return inverse_root(sum / f32(COLS), part.scalar);
 }

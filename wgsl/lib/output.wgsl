@@ -2,30 +2,29 @@
 // With PAIRED, a shard's tiles alternate between 8 rows of the gate matrix and the same 8 rows of the up matrix.
 
 #import lib/step
+#import lib/activation
 
 @group(0) @binding(6) var<storage, read_write> output: array<f32>;
 #if BIAS
 @group(0) @binding(7) var<storage> bias: array<f32>;
 #end
 
-// The shard's last row, padding included. Threads past it repeat it and store nothing.
-fn last_row() -> u32 {
-    return ((part.count + 7) / 8 * 8 << PAIRED) - 1;
+// Where the workgroup's expert starts in the shard.
+var<private> expert_row: u32 = 0;
+
+// Rows of one expert in the shard, or of the whole shard, padding included.
+fn stored_rows() -> u32 {
+    return ((part.count + 7) / 8 * 8) << PAIRED;
 }
 
-// Both activations are x * sigmoid(t). The bound keeps exp finite, which WGSL does not promise otherwise.
-fn activate(x: f32) -> f32 {
-#if GELU
-    let t = 1.5957691216 * x * fma(0.044715 * x, x, 1);
-#else
-    let t = x;
-#end
-    return x / (1 + exp(min(-t, 80)));
+// Threads past the last row repeat it, and store nothing.
+fn shard_row(row: u32) -> u32 {
+    return expert_row + min(row, stored_rows() - 1);
 }
 
 fn biased(row: u32, sum: f32) -> f32 {
 #if BIAS
-    return sum + bias[row];
+    return sum + bias[expert_row + row];
 #else
     return sum;
 #end
@@ -39,11 +38,15 @@ fn finish(token: u32, row: u32, sum: f32, up: f32) {
     }
     let at = token * part.stride + part.first + column;
 #if PAIRED
-    output[at] = activate(biased(row, sum)) * biased(row + 8, up);
+    output[at] = gated(biased(row, sum), biased(row + 8, up));
 #elif GATE
-    output[at] = activate(output[at]) * biased(row, sum);
+    output[at] = gated(output[at], biased(row, sum));
+#elif ACTIVATE
+    output[at] = activate(biased(row, sum));
 #elif RESIDUAL
     output[at] += biased(row, sum);
+#elif CAP
+    output[at] = soft_cap(biased(row, sum), part.cap);
 #else
     output[at] = biased(row, sum);
 #end

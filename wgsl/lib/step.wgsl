@@ -2,7 +2,7 @@
 
 // The share of an op that one dispatch covers.
 struct Part {
-    // Output columns, embedding rows or KV heads.
+    // Output columns, embedding rows, channels or heads.
     first: u32,
     count: u32,
     // Elements a token in the output.
@@ -15,8 +15,18 @@ struct Part {
     end_key: u32,
     // Whether an earlier dispatch has begun this op's work on the same heads.
     resume: u32,
-    // A norm's epsilon, the scale of attention scores, or the magnitude of a rotation.
+    // The experts that the bound shard holds.
+    first_expert: u32,
+    experts: u32,
+    // The columns at which the input and the gate start.
+    input_at: u32,
+    gate_at: u32,
+    // A norm's epsilon, the scale of attention scores or of routes, or the magnitude of a rotation.
     scalar: f32,
+    // Multiplies the output.
+    scale: f32,
+    // Where scores or logits level off.
+    cap: f32,
 }
 
 struct Draw {
@@ -38,7 +48,7 @@ struct Batch {
     draw_count: u32,
     runs_at: u32,
     draws: array<Draw, 8>,
-    // Three words a token, then two a run, then page lists and recent tokens.
+    // Four words a token, then four a run, then page lists and recent tokens.
     words: array<u32>,
 }
 
@@ -47,11 +57,26 @@ struct Token {
     id: u32,
     position: u32,
     pages_at: u32,
+    window_pages_at: u32,
+}
+
+// Consecutive tokens of one sequence, and the slots that its recurrent state comes from and goes to.
+struct Run {
+    first: u32,
+    count: u32,
+    source: u32,
+    destination: u32,
 }
 
 @group(0) @binding(0) var<uniform> part: Part;
 @group(0) @binding(1) var<storage> batch: Batch;
 
 fn token_at(index: u32) -> Token {
-    return Token(batch.words[3 * index], batch.words[3 * index + 1], batch.words[3 * index + 2]);
+    let at = 4 * index;
+    return Token(batch.words[at], batch.words[at + 1], batch.words[at + 2], batch.words[at + 3]);
+}
+
+fn run_at(index: u32) -> Run {
+    let at = batch.runs_at + 4 * index;
+    return Run(batch.words[at], batch.words[at + 1], batch.words[at + 2], batch.words[at + 3]);
 }

@@ -13,9 +13,9 @@ fn stage_weights(row: u32, group: Group) {
 #end
 }
 
-fn stage_inputs(thread: u32, first_token: u32, group: u32) {
+fn stage_inputs(thread: u32, group: u32) {
     for (var i = thread; i < TILE_TOKENS * 8; i += THREADS) {
-        input_tile[i] = input_quad(min(first_token + i / 8, batch.token_count - 1), 8 * group + i % 8);
+        input_tile[i] = input_quad(input_row(i / 8), 8 * group + i % 8);
     }
 }
 

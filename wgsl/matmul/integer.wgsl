@@ -24,10 +24,9 @@ fn stage_weights(at: u32, group: Group) {
     weight_factors[at] = vec4f(group.scale, group.offset);
 }
 
-fn stage_inputs(thread: u32, first_token: u32, group: u32) {
+fn stage_inputs(thread: u32, group: u32) {
     for (var i = thread; i < TILE_TOKENS * DEPTH; i += THREADS) {
-        let token = min(first_token + i / DEPTH, batch.token_count - 1);
-        input_tile[i % DEPTH * TILE_TOKENS + i / DEPTH] = input[token * GROUPS + group + i % DEPTH];
+        input_tile[i % DEPTH * TILE_TOKENS + i / DEPTH] = input[input_row(i / DEPTH) * GROUPS + group + i % DEPTH];
     }
 }
 

@@ -162,6 +162,12 @@ impl Executor {
         &self.registers[self.assigned[id.0]].view()[..tokens * self.graph.widths[id.0]]
     }
 
+    /// Some rows of the value that the head reads.
+    pub(crate) fn hidden(&self, tokens: std::ops::Range<usize>) -> &[f32] {
+        let id = self.graph.head.input;
+        &self.value(id, tokens.end)[tokens.start * self.graph.widths[id.0]..]
+    }
+
     /// The bytes of all buffers.
     pub(crate) fn allocated(&self) -> u64 {
         let Core { pool, weights, input, .. } = &self.core;

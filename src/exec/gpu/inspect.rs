@@ -4,7 +4,6 @@ use super::context::Context;
 use super::upload::Uploader;
 use super::{Adapter, Executor};
 use crate::error::Result;
-use crate::graph::ValueId;
 use crate::plan::pieces;
 use crate::plan::program::{Extent, Purpose, Slice};
 use crate::profile::Profile;
@@ -54,7 +53,7 @@ impl Executor {
         let mut uploader = Uploader::new(self);
         let bytes = vec![0xff; uploader.capacity()];
         for (buffer, planned) in buffers.iter().enumerate() {
-            if matches!(planned.purpose, Purpose::Cache | Purpose::Scratch) {
+            if matches!(planned.purpose, Purpose::Cache | Purpose::State | Purpose::Scratch) {
                 for range in pieces(0..planned.size as usize, bytes.len()) {
                     uploader
                         .write(
@@ -69,28 +68,25 @@ impl Executor {
         uploader.finish().await
     }
 
-    /// The whole buffer that holds a value.
-    pub(crate) async fn value(&mut self, id: ValueId) -> Result<Vec<f32>> {
-        self.read_all(self.layout.values[id.0]).await
+    /// The whole buffer that holds the value that the head reads.
+    pub(crate) async fn hidden_buffer(&mut self) -> Result<Vec<f32>> {
+        self.contents(self.layout.hidden.0).await
     }
 
     /// Whatever in the logits' buffers is not one of the first `rows` rows of logits.
     pub(crate) async fn beyond_logits(&mut self, rows: usize) -> Result<Vec<f32>> {
         let mut beyond = Vec::new();
         for chunk in self.layout.logits.clone() {
-            for (index, row) in self.read_all(chunk.slice).await?.chunks(chunk.stride).enumerate() {
+            for (index, row) in self.contents(chunk.slice).await?.chunks(chunk.stride).enumerate() {
                 beyond.extend(&row[if index < rows { chunk.columns.len() } else { 0 }..]);
             }
         }
         Ok(beyond)
     }
 
-    async fn read_all(&mut self, slice: Slice) -> Result<Vec<f32>> {
+    async fn contents(&mut self, slice: Slice) -> Result<Vec<f32>> {
         let mut all = Vec::new();
-        for range in pieces(0..slice.size as usize, self.layout.staging.readback.size as usize) {
-            let piece = Slice { offset: range.start as u64, size: range.len() as u64, ..slice };
-            self.read(piece, |values| all.extend(values)).await?;
-        }
+        self.read_all(slice, &mut all).await?;
         Ok(all)
     }
 
@@ -151,7 +147,7 @@ impl Executor {
             encoder.resolve_query_set(query_set, 0..2 * group.len() as u32, self.resources.buffer(resolved), 0);
             self.stamp(&mut encoder);
             self.send(encoder);
-            let ticks: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(&self.read_all(resolved).await?);
+            let ticks: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(&self.contents(resolved).await?);
             seconds.extend(ticks[..group.len()].iter().map(|[start, end]| end.saturating_sub(*start) as f64 * tick));
         }
         Ok(Some(seconds))

@@ -20,6 +20,7 @@ use self::upload::Uploader;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::kernel::{NOT_FINITE, Results, write_batch};
+use crate::plan::pieces;
 use crate::plan::program::{Extent, Layout, Purpose, Slice, Stage};
 use crate::profile::{Kind, Profile};
 use crate::step::{CELLS, Draw, Role, Step, Token, WIDTH};
@@ -88,7 +89,7 @@ impl Executor {
         };
         let mut encoder = executor.encoder();
         for (buffer, planned) in executor.resources.buffers.iter().zip(&executor.layout.buffers) {
-            if matches!(planned.purpose, Purpose::Weights | Purpose::Cache | Purpose::Scratch) {
+            if matches!(planned.purpose, Purpose::Weights | Purpose::Cache | Purpose::State | Purpose::Scratch) {
                 encoder.clear_buffer(buffer, 0, None);
             }
         }
@@ -169,6 +170,20 @@ impl Executor {
             }
         }
         if out.iter().all(|logit| logit.is_finite()) { Ok(()) } else { Err(Error::NonFinite) }
+    }
+
+    /// Appends some rows of the value that the head reads.
+    pub(crate) async fn hidden(&mut self, tokens: Range<usize>, out: &mut Vec<f32>) -> Result<()> {
+        let (slice, row) = self.layout.hidden;
+        self.read_all(Slice { offset: tokens.start as u64 * row, size: tokens.len() as u64 * row, ..slice }, out).await
+    }
+
+    async fn read_all(&mut self, slice: Slice, out: &mut Vec<f32>) -> Result<()> {
+        for range in pieces(0..slice.size as usize, self.layout.staging.readback.size as usize) {
+            let piece = Slice { offset: slice.offset + range.start as u64, size: range.len() as u64, ..slice };
+            self.read(piece, |values| out.extend(values)).await?;
+        }
+        Ok(())
     }
 
     /// Shows `look` a slice that is no larger than the readback buffer. No step may be in flight.

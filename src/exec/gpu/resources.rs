@@ -62,7 +62,7 @@ impl Resources {
 fn create_buffer(device: &wgpu::Device, buffer: &Buffer) -> wgpu::Buffer {
     let usage = match buffer.purpose {
         Purpose::Weights => Usage::STORAGE | Usage::UNIFORM | Usage::COPY_DST,
-        Purpose::Cache | Purpose::Scratch => Usage::STORAGE | Usage::COPY_DST | Usage::COPY_SRC,
+        Purpose::Cache | Purpose::State | Purpose::Scratch => Usage::STORAGE | Usage::COPY_DST | Usage::COPY_SRC,
         Purpose::Exchange => Usage::STORAGE | Usage::COPY_DST | Usage::COPY_SRC | Usage::QUERY_RESOLVE,
         Purpose::Upload => Usage::MAP_WRITE | Usage::COPY_SRC,
         Purpose::Readback => Usage::MAP_READ | Usage::COPY_DST,

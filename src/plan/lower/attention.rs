@@ -1,0 +1,102 @@
+//! Lowers the ops around a KV cache: a dispatch for each of its pools.
+
+use super::{EACH_RUN, EACH_TOKEN, Lowering, fixed, onto};
+use crate::graph::{Attention, CacheId, RopeStore, ValueId};
+use crate::kernel::{Kernel, Layer, Part, Target};
+use crate::plan::program::Access::{Read, Update, Write};
+use crate::plan::program::{Axis, Binding, Cost, Count, Slice};
+use crate::plan::shard::{Pool, page_bytes, pieces};
+use crate::step::PAGE;
+
+/// The most keys that one prefill dispatch attends to, which bounds its time at any depth.
+const KEY_WINDOW: usize = 4096;
+
+fn pool_part(pool: &Pool, scalar: f32) -> Part {
+    Part {
+        first_page: pool.pages.start as u32,
+        pages: pool.pages.len() as u32,
+        end_key: u32::MAX,
+        resume: (pool.pages.start > 0).into(),
+        scalar,
+        ..Part::over(&pool.heads)
+    }
+}
+
+impl Lowering<'_> {
+    fn layer(&self, cache: CacheId, qkv: ValueId) -> Layer {
+        Layer { heads: self.graph.caches[cache.0], stride: self.graph.widths[qkv.0] }
+    }
+
+    pub(super) fn rope_store(&mut self, op: &RopeStore, turns: Slice) {
+        let (layer, stores) = (self.layer(op.cache, op.qkv), op.stored.is_some());
+        for pool in self.placed.pools[op.cache.0].iter().filter(|pool| stores || pool.pages.start == 0) {
+            let bindings = [
+                stores.then_some(Binding(3, Write, pool.slice)),
+                self.value(4, Update, op.qkv),
+                Some(Binding(5, Read, turns)),
+                self.vector(6, op.query_norm.map(|norm| norm.weight)),
+                self.vector(7, op.key_norm.map(|norm| norm.weight)),
+            ];
+            let heads = pool.heads.len() * (usize::from(stores) + layer.heads.heads / layer.heads.kv_heads);
+            let part = Part { scale: op.warmth.map_or(0.0, |(beta, _)| beta), ..pool_part(pool, op.rope.magnitude) };
+            self.emit(self.target.rope_store(layer, op), part, &bindings, [fixed(heads, 1), EACH_TOKEN, Axis::ONE]);
+        }
+    }
+
+    /// Adds a dispatch of either attention kernel, which leaves its results in `means`.
+    fn attend(&mut self, op: &Attention, pool: &Pool, (kernel, part, grid): (Kernel, Part, [Axis; 3]), means: Slice) {
+        let (heads, access) = (self.graph.caches[op.cache.0], onto(part.resume != 0));
+        let bindings = [
+            Some(Binding(3, Read, pool.slice)),
+            self.value(4, Read, op.qkv),
+            Some(Binding(6, access, means)),
+            Some(Binding(7, access, self.placed.scratch.log_weights)),
+            self.vector(8, op.sinks.filter(|_| kernel.constant("SINKS") == 1)),
+        ];
+        let products = (2 * pool.heads.len() * heads.heads / heads.kv_heads * heads.size) as u64;
+        let bytes = pool.heads.len() as u64 * page_bytes(heads) / PAGE as u64;
+        let keys =
+            [pool.pages.len() * PAGE, (part.end_key - part.first_key) as usize].into_iter().chain(heads.window).min();
+        *self.emit(kernel, Part { cap: op.cap.unwrap_or(0.0), ..part }, &bindings, grid) =
+            Cost { products, bytes, keys };
+    }
+
+    pub(super) fn decode(&mut self, op: &Attention) {
+        let (layer, splits, scratch) =
+            (self.layer(op.cache, op.qkv), self.placed.splits[op.cache.0], &self.placed.scratch);
+        let heads = layer.heads;
+        for pool in &self.placed.pools[op.cache.0] {
+            let kernel = self.target.attention_decode(layer, op, splits);
+            let bundles = (heads.heads / heads.kv_heads).div_ceil(kernel.constant("QUERIES"));
+            let grid = [Axis(Count::Pages(splits), 1), fixed(pool.heads.len() * bundles, 1), EACH_TOKEN];
+            self.attend(op, pool, (kernel, pool_part(pool, op.scale), grid), scratch.means);
+        }
+        let bindings = [
+            Some(Binding(4, Read, scratch.means)),
+            Some(Binding(5, Read, scratch.log_weights)),
+            self.value(6, Write, op.output),
+            self.vector(8, op.sinks),
+        ];
+        let grid = [fixed(heads.heads * heads.size / 4, Target::THREADS), EACH_TOKEN, Axis::ONE];
+        self.emit(Target::attention_merge(layer, op, splits), Part::default(), &bindings, grid);
+    }
+
+    pub(super) fn prefill(&mut self, op: &Attention) {
+        let layer = self.layer(op.cache, op.qkv);
+        for pool in &self.placed.pools[op.cache.0] {
+            // A small pool, or a short sliding window, bounds a dispatch's keys by itself.
+            let most = layer.heads.window.unwrap_or(usize::MAX).min(pool.pages.len() * PAGE);
+            for keys in
+                pieces(0..self.placed.sizes.pages * PAGE, if most > KEY_WINDOW { KEY_WINDOW } else { usize::MAX })
+            {
+                let kernel = self.target.attention_prefill(layer, op);
+                let rows = Count::LongestRun(layer.heads.heads / layer.heads.kv_heads);
+                let grid = [Axis(rows, 4 * kernel.constant("TEAMS")), fixed(pool.heads.len(), 1), EACH_RUN];
+                let mut part = pool_part(pool, op.scale);
+                (part.first_key, part.end_key) = (keys.start as u32, keys.end as u32);
+                part.resume |= u32::from(keys.start > 0);
+                self.attend(op, pool, (kernel, part, grid), self.placed.values[op.output.0]);
+            }
+        }
+    }
+}

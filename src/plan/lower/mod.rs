@@ -1,0 +1,171 @@
+//! Turns a placed graph into programs of dispatches.
+
+mod attention;
+mod mixing;
+mod product;
+
+use std::collections::HashMap;
+
+use self::product::Ends;
+use super::memory::Memory;
+use super::place::{Placed, Placement};
+use super::program::Access::{Read, Uniform, Update, Write};
+use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Program, Slice, Stage};
+use super::shard::Shard;
+use crate::graph::{Graph, Index, Op, ValueId, WeightId};
+use crate::kernel::{Kernel, Part, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
+use crate::quant::GROUP;
+use crate::step::Role;
+
+pub(super) fn lower(graph: &Graph, memory: Memory, target: Target, placed: &Placement) -> Layout {
+    let mut lowering = Lowering { graph, target, placed, memory, layout: Layout::default(), known: HashMap::new() };
+    lowering.stamp();
+
+    let (batch, width, generates) = (placed.sizes.batch, placed.sizes.width, graph.is_causal());
+    let widths = || (0..=width.next_power_of_two().ilog2()).map(|power| 1 << power).filter(|_| generates);
+    for tokens in widths() {
+        lowering.program(Stage::Body(Role::Decode), tokens.min(width), |this| this.body(Form::Matvec(tokens)));
+    }
+    let narrow = target.narrow_tokens().min(batch);
+    lowering.program(Stage::Body(Role::Prefill), narrow, |this| this.body(Form::Matmul(narrow)));
+    if narrow < batch {
+        lowering.program(Stage::Body(Role::Prefill), batch, |this| this.body(Form::Matmul(batch)));
+    }
+    if generates {
+        for rows in widths().filter(|&rows| rows < placed.logit_rows).chain([placed.logit_rows]) {
+            lowering.program(Stage::Head, rows, |this| this.head(rows));
+        }
+        lowering.program(Stage::Sample, width, Lowering::sample);
+    }
+
+    let Lowering { memory, layout, .. } = lowering;
+    Layout {
+        buffers: memory.buffers,
+        contents: memory.contents,
+        staging: placed.staging.clone(),
+        hidden: (placed.values[graph.head.input.0], 4 * graph.widths[graph.head.input.0] as u64),
+        logits: placed.logits.clone(),
+        logit_rows: placed.logit_rows,
+        ..layout
+    }
+}
+
+/// Which kernels multiply matrices in a program, and the most tokens that it takes.
+#[derive(Clone, Copy)]
+enum Form {
+    Matvec(usize),
+    Matmul(usize),
+}
+
+impl Form {
+    fn role(self) -> Role {
+        if matches!(self, Self::Matvec(_)) { Role::Decode } else { Role::Prefill }
+    }
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    target: Target,
+    placed: &'a Placement,
+    memory: Memory,
+    layout: Layout,
+    known: HashMap<Kernel, usize>,
+}
+
+fn fixed(count: usize, tile: usize) -> Axis {
+    Axis(Count::Fixed(count), tile)
+}
+
+const EACH_TOKEN: Axis = Axis(Count::Tokens(1), 1);
+const EACH_RUN: Axis = Axis(Count::Runs, 1);
+
+/// How an output is bound, if it is added to or if it is not.
+fn onto(residual: bool) -> Access {
+    if residual { Update } else { Write }
+}
+
+impl Lowering<'_> {
+    fn program(&mut self, stage: Stage, limit: usize, fill: impl FnOnce(&mut Self)) {
+        let start = self.layout.dispatches.len();
+        fill(self);
+        self.layout.programs.push(Program { stage, limit, dispatches: start..self.layout.dispatches.len() });
+    }
+
+    /// Adds a dispatch, with the two bindings that all kernels have, and returns its cost to be filled in.
+    fn emit(&mut self, kernel: Kernel, part: Part, own: &[Option<Binding>], grid: [Axis; 3]) -> &mut Cost {
+        let kernels = &mut self.layout.kernels;
+        let kernel = *self.known.entry(kernel).or_insert_with_key(|kernel| {
+            kernels.push(kernel.clone());
+            kernels.len() - 1
+        });
+        let common = [Binding(0, Uniform, self.memory.part(part)), Binding(1, Read, self.placed.staging.batch)];
+        let bindings = common.into_iter().chain(own.iter().flatten().copied()).collect();
+        &mut self.layout.dispatches.push_mut(Dispatch { kernel, part, bindings, grid, cost: Cost::default() }).cost
+    }
+
+    fn value(&self, at: u32, access: Access, value: ValueId) -> Option<Binding> {
+        Some(Binding(at, access, self.placed.values[value.0]))
+    }
+
+    fn vector(&self, at: u32, weight: impl Into<Option<WeightId>>) -> Option<Binding> {
+        weight.into().map(|weight| Binding(at, Read, self.placed.vectors[&weight]))
+    }
+
+    fn results(&self) -> Option<Binding> {
+        Some(Binding(2, Update, self.placed.staging.results))
+    }
+
+    fn stamp(&mut self) {
+        self.emit(Target::stamp(), Part::default(), &[self.results()], [Axis::ONE; 3]);
+    }
+
+    fn body(&mut self, form: Form) {
+        let (graph, placed) = (self.graph, self.placed);
+        for (op, kept) in graph.ops.iter().zip(&placed.ops) {
+            match (op, kept) {
+                (&Op::Embed { index, scale, residual, output, .. }, Placed::Table(shards)) => {
+                    shards.iter().for_each(|shard| self.embed(shard, (index, scale, residual), output));
+                }
+                (
+                    &(Op::Linear { input, norm, output, .. } | Op::GatedLinear { input, norm, output, .. }),
+                    Placed::Product(shards),
+                ) => {
+                    let ends = Ends::new(placed.values[input.0], placed.values[output.0], graph.widths[output.0]);
+                    self.product(shards, norm, form, ends);
+                }
+                (Op::Experts(op), Placed::Experts { up, down }) => self.experts(op, up, down, form),
+                (Op::RopeStore(op), Placed::Turns(turns)) => self.rope_store(op, *turns),
+                (Op::Attention(op), _) if form.role() == Role::Decode => self.decode(op),
+                (Op::Attention(op), _) => self.prefill(op),
+                (Op::Blend(op), _) => self.blend(op),
+                (Op::Conv(op), _) => self.conv(op),
+                (Op::Recur(op), _) => self.recur(op, form.role()),
+                (Op::Route(op), _) => self.route(op),
+                _ => unreachable!("every op is placed by its kind"),
+            }
+        }
+    }
+
+    fn embed(&mut self, shard: &Shard, (index, scale, residual): (Index, f32, bool), output: ValueId) {
+        let part = Part { scale, ..Part::over(&shard.columns) };
+        let bindings = [self.results(), Some(Binding(3, Read, shard.weights)), self.value(6, onto(residual), output)];
+        let grid = [fixed(shard.cols, GROUP * Target::THREADS), EACH_TOKEN, Axis::ONE];
+        self.emit(Target::embed(shard.format, shard.cols, index, residual), part, &bindings, grid);
+    }
+
+    fn sample(&mut self) {
+        let (chunks, peaks, vocabulary) = (&self.placed.logits, self.placed.scratch.peaks, self.graph.vocabulary());
+        let (each_draw, stride) = (Axis(Count::Draws, 1), chunks[0].stride as u32);
+        for chunk in chunks {
+            let part = Part { stride, ..Part::over(&chunk.columns) };
+            let bindings = [self.results(), Some(Binding(4, Update, chunk.slice)), Some(Binding(6, Write, peaks))];
+            let grid = [fixed(chunk.columns.len(), SAMPLE_BLOCK), each_draw, Axis::ONE];
+            self.emit(self.target.sample_peaks(vocabulary), part, &bindings, grid);
+        }
+        let mut bindings = vec![self.results(), Some(Binding(3, Read, peaks))];
+        let all_four = chunks.iter().cycle().take(SAMPLE_CHUNKS);
+        bindings.extend((4..).zip(all_four).map(|(at, chunk)| Some(Binding(at, Read, chunk.slice))));
+        let kernel = self.target.sample(vocabulary, chunks.len());
+        self.emit(kernel, Part { stride, ..Part::default() }, &bindings, [each_draw, Axis::ONE, Axis::ONE]);
+    }
+}
