@@ -4,13 +4,15 @@
 //! weights in f32. The GPU starts with its scratch and cache full of NaN, so that a stray read spoils the answer and
 //! a stray write shows.
 
+mod graphs;
+mod steps;
 mod subject;
 
-use self::subject::{Ending, Look, Subject};
+use self::subject::{Ending, Look, Mixture, Recipe, Subject};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::exec::{cpu, gpu};
-use crate::graph::{Activation, Heads, Pairs};
+use crate::graph::{Activation, Heads, Memories, Pairs};
 use crate::plan::Plan;
 use crate::plan::program::Layout;
 use crate::profile::{Kind, Profile};
@@ -76,6 +78,7 @@ fn subjects() -> Vec<Subject> {
     all.extend([
         product(Format::F16, 12, 100, Ending::Normed, 1.0),
         product(Format::Q4_0, 36, 2880, Ending::Residual, 70_000.0),
+        product(Format::F16, 100, 64, Ending::Activated(Activation::GeluErf), 3.0),
         product(Format::Q4_K, 8200, 256, Ending::Residual, 1.0),
         product(Format::Q6_K, 24, 9472, Ending::Normed, 70_000.0),
         product(Format::Q4_K, 100, 512, gated(Activation::Silu, Format::Q4_K), 1.0),
@@ -87,10 +90,44 @@ fn subjects() -> Vec<Subject> {
     for (index, (heads, kv_heads, size)) in shapes.into_iter().enumerate() {
         let (heads, pairs) =
             (Heads { heads, kv_heads, size, window: None }, [Pairs::Adjacent, Pairs::Halves][index % 2]);
-        all.push(Subject::Attention { heads, pairs, depth: 330, split: index % 3 == 2 });
+        all.push(Subject::Attention { heads, pairs, depth: 330, split: index % 3 == 2, extras: false });
     }
     let heads = Heads { heads: 1, kv_heads: 1, size: 64, window: None };
-    all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 4400, split: false });
+    all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 4400, split: false, extras: false });
+    for (heads, size, window, split, extras) in
+        [(4, 64, Some(100), false, true), (2, 128, Some(7), true, false), (3, 512, None, false, true)]
+    {
+        let heads = Heads { heads, kv_heads: 1, size, window };
+        all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 330, split, extras });
+    }
+    all.push(Subject::Encoder);
+    let recipes = [Recipe::LayerNorm, Recipe::PostNorm, Recipe::NormThenGate, Recipe::GateThenNorm, Recipe::OneGate];
+    all.extend(recipes.map(Subject::Blend));
+    let memories =
+        |heads, key_heads, tiled, key_size, value_size| Memories { heads, key_heads, tiled, key_size, value_size };
+    all.extend([
+        Subject::Recurrence { shape: memories(4, 2, true, 128, 128), delta: true, limit: None },
+        Subject::Recurrence { shape: memories(6, 2, false, 48, 20), delta: true, limit: Some(130_000) },
+        Subject::Recurrence { shape: memories(6, 3, false, 256, 80), delta: false, limit: None },
+    ]);
+    let mixture = |count, used, gate, format, activation| Mixture {
+        count,
+        used,
+        gate,
+        format,
+        activation,
+        width: 96,
+        hidden: 64,
+    };
+    all.extend([
+        Subject::Experts(mixture(130, 8, Some(Format::Q4_0), Format::Q4_0, Activation::Silu), None),
+        Subject::Experts(mixture(4, 2, Some(Format::Q8_0), Format::F16, Activation::ClampedSilu), None),
+        Subject::Experts(mixture(40, 3, None, Format::BF16, Activation::ReluSquared), Some(180_000)),
+        Subject::Experts(
+            Mixture { width: 256, hidden: 200, ..mixture(3, 1, Some(Format::F32), Format::F32, Activation::Gelu) },
+            Some(160_000),
+        ),
+    ]);
     all.extend([Subject::FarRope, Subject::Sample { vocabulary: 300 }, Subject::Sample { vocabulary: 49_954 }]);
     all
 }

@@ -1,0 +1,81 @@
+//! The steps of the kernel cases.
+
+use std::ops::Range;
+
+use super::graphs::{Bench, INPUTS};
+use super::subject::BATCH;
+use crate::step::{Draw, PAGE, Role, Sampling, Slots, Step, Token, WIDTH};
+
+impl Bench {
+    /// A step of random tokens at these positions, of sequences with these pages.
+    pub(super) fn step(&mut self, role: Role, runs: &[(Range<usize>, &[u32])]) -> Step {
+        let mut step = Step { role, ..Step::default() };
+        for (positions, pages) in runs {
+            let tokens = positions.clone().map(|_| Token::Known(self.rng.u32(..INPUTS as u32)));
+            step.push_run(tokens, positions.start, pages);
+            // A sequence is known by its first page. Some steps leave a checkpoint behind.
+            let slot = self.slots.entry(pages[0]).or_insert(2 * (pages[0] % WIDTH as u32));
+            let source = *slot;
+            *slot ^= u32::from(self.rng.bool());
+            step.seat_run(Slots { source, destination: *slot }, &[]);
+        }
+        step
+    }
+
+    /// Steps that reach every width of the matvec, and with `prefill` both tiles of the matmul.
+    pub(super) fn widening_steps(&mut self, prefill: bool) -> Vec<Step> {
+        let decodes = [1, 2, 3, 7].map(|count| (Role::Decode, count));
+        let prefills = [8, 13, BATCH - 11].map(|count| (Role::Prefill, count));
+        let sizes = decodes.into_iter().chain(prefills.into_iter().filter(|_| prefill));
+        sizes.map(|(role, count)| self.step(role, &[(0..count, &[0, 1, 2])])).collect()
+    }
+
+    /// Two sequences whose pages are shuffled together, read in ragged batches and then continued.
+    pub(super) fn attention_steps(&mut self, depth: usize, batch: usize) -> Vec<Step> {
+        let mut pages: Vec<u32> = (0..depth.div_ceil(PAGE) as u32 + 2).collect();
+        pages.rotate_left(2);
+        self.rng.shuffle(&mut pages[3..]);
+        pages.swap(0, 2);
+        let (short, long) = pages.split_at(2);
+        let mut steps = vec![
+            self.step(Role::Decode, &[(0..1, long)]),
+            self.step(Role::Prefill, &[(0..3, short), (1..6, long)]),
+            self.step(Role::Prefill, &[(6..13, long), (3..batch.min(70), short)][..if batch > 80 { 2 } else { 1 }]),
+        ];
+        let short_end = if batch > 80 { 70 } else { 3 };
+        for positions in crate::plan::pieces(13..depth - 6, batch - 3) {
+            steps.push(self.step(Role::Prefill, &[(positions, long)]));
+        }
+        steps.push(self.step(Role::Decode, &[(depth - 6..depth - 5, long)]));
+        steps.push(self.step(Role::Decode, &[(short_end..short_end + 2, short), (depth - 5..depth, long)]));
+        steps
+    }
+
+    /// Draws under every kind of filter. Some tokens, and some recent ones, are the previous step's draws.
+    pub(super) fn sampling_steps(&mut self, vocabulary: usize) -> Vec<Step> {
+        let steps = (0..24).map(|index| {
+            let mut step = self.step(Role::Decode, &[(0..WIDTH - index % 3, &[0])]);
+            let (cells, earlier) = ((index % 2 * WIDTH) as u32, ((index + 1) % 2 * WIDTH) as u32);
+            for row in 0..step.tokens.len() {
+                let rng = &mut self.rng;
+                let sampling = Sampling {
+                    temperature: [0.0, 0.5, 0.8, 1.0, 3.0][rng.usize(..5)],
+                    top_k: [0, 0, 1, 5, 40, 40, 190, 2000][rng.usize(..8)],
+                    top_p: [1.0, 0.95, 0.5, 0.0][rng.usize(..4)],
+                    min_p: [0.0, 0.05, 0.001][rng.usize(..3)],
+                    repeat_penalty: [1.0, 2.5][rng.usize(..2)],
+                };
+                let first = step.recent.len();
+                if sampling.repeat_penalty != 1.0 {
+                    step.recent.extend((0..rng.usize(1..60)).map(|_| Token::Known(rng.u32(..300))));
+                    step.recent.extend((index > 0).then_some(Token::Drawn(earlier)));
+                }
+                let (limit, noise) = ((vocabulary - 9 * (row % 2)) as u32, rng.u32(..));
+                let recent = first..step.recent.len();
+                step.draws.push(Draw { row, cell: cells + row as u32, sampling, limit, noise, recent });
+            }
+            step
+        });
+        steps.collect()
+    }
+}
