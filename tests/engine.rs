@@ -2,12 +2,10 @@
 
 mod support;
 
-use std::collections::BTreeMap;
-
 use pollster::block_on;
 use snugfit::synthetic::{Shape, Synthetic};
-use snugfit::{Device, Engine, Error, Event, Finish, Message, Model, Options, Outcome, Plan, Request, Sampling};
-use support::{On, load, logits, random_ids};
+use snugfit::{Device, Engine, Error, Event, Finish, Message, Model, Options, Plan, Request, Sampling};
+use support::{On, complete, load, logits, random_ids};
 
 const EVERYWHERE: [On; 3] = [On::Cpu, On::Adapter, On::AsGpu];
 const LIVELY: Sampling = Sampling { temperature: 1.0, top_k: 40, top_p: 0.95, min_p: 0.01, repeat_penalty: 1.3 };
@@ -19,18 +17,6 @@ fn model() -> Model {
 
 fn options(context: usize, batch: usize, parallel: usize) -> Options {
     Options { context: Some(context), batch, parallel, ..Options::default() }
-}
-
-/// The outcomes of requests that are submitted together, in their order.
-fn complete(engine: &mut Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Outcome> {
-    requests.into_iter().for_each(|request| _ = engine.submit(request).unwrap());
-    let mut outcomes = BTreeMap::new();
-    while let Some(event) = block_on(engine.next()).unwrap() {
-        if let Event::Done { request, outcome } = event {
-            assert!(outcomes.insert(request, outcome).is_none());
-        }
-    }
-    outcomes.into_values().collect()
 }
 
 fn greedy(prompt: &[u32], count: usize) -> Request {

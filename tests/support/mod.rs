@@ -1,8 +1,10 @@
 //! Loads models and compares logits, for the tests of the library.
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
+use std::collections::BTreeMap;
+
 use pollster::block_on;
-use snugfit::{Device, Engine, Kind, Model, Options, Plan};
+use snugfit::{Device, Engine, Event, Kind, Model, Options, Outcome, Plan, Request};
 
 /// Where a test runs a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,15 +40,28 @@ pub fn logits(engine: &mut Engine, ids: &[u32]) -> Vec<Vec<f32>> {
     rows
 }
 
+/// The outcomes of requests that are submitted together, in their order.
+pub fn complete(engine: &mut Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Outcome> {
+    requests.into_iter().for_each(|request| _ = engine.submit(request).unwrap());
+    let mut outcomes = BTreeMap::new();
+    while let Some(event) = block_on(engine.next()).unwrap() {
+        if let Event::Done { request, outcome } = event {
+            assert!(outcomes.insert(request, outcome).is_none());
+        }
+    }
+    outcomes.into_values().collect()
+}
+
+pub fn row_error(found: &[f32], expected: &[f32]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let difference: f64 = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    (difference / expected.iter().map(|b| f64::from(*b).powi(2)).sum::<f64>()).sqrt()
+}
+
 /// The relative error of the rows, at the upper quartile and at worst.
 pub fn row_errors(found: &[Vec<f32>], expected: &[Vec<f32>]) -> (f64, f64) {
     assert_eq!(found.len(), expected.len());
-    let error = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
-        assert_eq!(found.len(), expected.len());
-        let difference: f64 = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-        (difference / expected.iter().map(|b| f64::from(*b).powi(2)).sum::<f64>()).sqrt()
-    };
-    let mut errors: Vec<f64> = found.iter().zip(expected).map(error).collect();
+    let mut errors: Vec<f64> = found.iter().zip(expected).map(|(found, expected)| row_error(found, expected)).collect();
     errors.sort_by(f64::total_cmp);
     (errors[errors.len() * 3 / 4], errors[errors.len() - 1])
 }
