@@ -38,7 +38,7 @@ impl<S: Simd> Group<S> {
     /// A group without offsets.
     #[inline(always)]
     pub(super) fn scaled(q: [Words<S>; 8], scales: [Floats<S>; 2]) -> Self {
-        Self { q, scales, offsets: [(q[0] & 0).floats(); 2] }
+        Self { q, scales, offsets: [Floats::splat(q[0].simd(), 0.0); 2] }
     }
 }
 

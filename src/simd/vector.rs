@@ -60,6 +60,11 @@ impl<S: Simd> Words<S> {
     }
 
     #[inline(always)]
+    pub(crate) fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
     pub(crate) fn load(simd: S, bytes: &[u8]) -> Self {
         Self(simd, simd.load(bytes))
     }
