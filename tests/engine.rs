@@ -90,7 +90,7 @@ fn memory_equals_the_plan_and_no_buffer_is_created_after_load() {
         let mut engine = load(&model, on, &options(512, 64, 3));
         let (device, host) = (engine.report().device, engine.report().host);
         let Some(loaded) = engine.allocations() else {
-            assert!(cfg!(target_vendor = "apple"), "only Metal has no allocator report");
+            assert_eq!(std::env::consts::OS, "macos", "only Metal has no allocator report");
             continue;
         };
         let planned = if on == On::Cpu { host.total } else { device.total - device.reserve };

@@ -35,6 +35,12 @@ use crate::simd::{Level, with_simd};
 use crate::step::{CELLS, Role, Step, Token, WIDTH};
 use crate::weights::Weights;
 
+/// A browser's module runs on the thread that calls it.
+#[cfg(target_family = "wasm")]
+pub(crate) fn default_threads() -> usize {
+    1
+}
+
 /// The name of the instruction set that the executor uses on this processor.
 pub(crate) fn simd_name() -> &'static str {
     Level::best().name()
