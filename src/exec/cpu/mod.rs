@@ -35,6 +35,12 @@ use crate::simd::{Level, with_simd};
 use crate::step::{CELLS, Role, Step, Token, WIDTH};
 use crate::weights::Weights;
 
+/// A browser's module runs on the thread that calls it.
+#[cfg(target_family = "wasm")]
+pub(crate) fn default_threads() -> usize {
+    1
+}
+
 /// The name of the instruction set that the executor uses on this processor.
 pub(crate) fn simd_name() -> &'static str {
     Level::best().name()
@@ -160,6 +166,12 @@ impl Executor {
     /// A value of the last step, `[tokens, width]`, unless a later op has taken its register.
     pub(crate) fn value(&self, id: ValueId, tokens: usize) -> &[f32] {
         &self.registers[self.assigned[id.0]].view()[..tokens * self.graph.widths[id.0]]
+    }
+
+    /// Some rows of the value that the head reads.
+    pub(crate) fn hidden(&self, tokens: std::ops::Range<usize>) -> &[f32] {
+        let id = self.graph.head.input;
+        &self.value(id, tokens.end)[tokens.start * self.graph.widths[id.0]..]
     }
 
     /// The bytes of all buffers.
