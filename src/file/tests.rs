@@ -54,7 +54,7 @@ fn data_starts_at_the_declared_alignment() {
     let tensor = Tensor { name: "t".into(), format: Format::F32, rows: 1, cols: 1, file: 0, offset: 0 };
     for (version, alignment) in [(2, 1), (3, 8), (2, 24), (3, 4096)] {
         let metadata = Metadata::from([("general.alignment".into(), Value::Integer(alignment as i64))]);
-        let mut bytes = gguf::write_header(&metadata, std::slice::from_ref(&tensor));
+        let mut bytes = gguf::write_header(&metadata, &[(&tensor, 1)]);
         bytes[4] = version;
         // 24 bytes of counts, 33 of the key and 33 of the tensor.
         let data = 90usize.next_multiple_of(alignment);

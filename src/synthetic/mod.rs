@@ -12,6 +12,7 @@
 //! ```
 
 mod shape;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -19,16 +20,16 @@ mod vocabulary;
 use std::io::Write;
 use std::str::FromStr;
 
-use shape::Part;
-pub use shape::{Mix, Scaling, Shape};
+pub use shape::{Hybrid, Mix, Scaling, Shape};
+use tensors::{Fill, Filled};
 
 use crate::error::{Bytes, Error, Result};
 use crate::file::gguf::{ALIGNMENT, write_header};
-use crate::file::{Entry, Header, Metadata, Tensor, Value};
+use crate::file::{Entry, Header, Metadata, Value};
+use crate::graph::TAPS;
 use crate::model::Model;
 use crate::models;
-use crate::models::rope::{Blend, Spectrum};
-use crate::quant::{self, Format};
+use crate::quant;
 
 /// Bytes of a matrix that are made at a time: few enough to stay in the cache.
 const PIECE: usize = 256 << 10;
@@ -44,17 +45,6 @@ pub struct Synthetic {
     pub mix: Mix,
     /// Picks the weights.
     pub seed: u64,
-}
-
-type Filled = (Tensor, Fill);
-
-/// What a tensor holds.
-enum Fill {
-    /// Random blocks with this deviation.
-    Matrix(f32),
-    /// Floats with this mean and deviation.
-    Vector(f32, f32),
-    Exactly(Vec<f32>),
 }
 
 impl Synthetic {
@@ -78,7 +68,7 @@ impl Synthetic {
     /// If the shape is not one that snugfit runs, or there is no room for it.
     pub fn model(&self) -> Result<Model> {
         let (header, tensors) = self.contents()?;
-        let size = header.len() as u64 + tensors.iter().map(|(tensor, _)| padded_size(tensor)).sum::<u64>();
+        let size = header.len() as u64 + tensors.iter().map(Filled::padded_size).sum::<u64>();
         let mut bytes = Vec::new();
         (bytes.try_reserve_exact(size.try_into().unwrap_or(usize::MAX)).map_err(std::io::Error::from))
             .and_then(|()| self.stream(&header, &tensors, &mut bytes))
@@ -89,18 +79,23 @@ impl Synthetic {
 
     /// The file's header and its tensors, once they are known to make a sound graph.
     fn contents(&self) -> Result<(Vec<u8>, Vec<Filled>)> {
-        let Shape { layers, embed, ff, heads, kv_heads, head_size, vocabulary, rope_size, .. } = self.shape;
+        let Shape { layers, embed, ff, heads, kv_heads, head_size, vocabulary, rope_size, hybrid, .. } = self.shape;
         let widths = [embed, ff, heads.saturating_mul(head_size), kv_heads.saturating_mul(head_size), vocabulary];
-        if layers > 1 << 10 || widths.into_iter().chain(rope_size).any(|width| width > 1 << 20) {
+        let counts = hybrid.map_or([0; 4], |each| [each.key_heads, each.value_heads, each.experts, each.used]);
+        if counts.into_iter().chain([layers]).any(|count| count > 1 << 10)
+            || widths.into_iter().chain(rope_size).any(|width| width > 1 << 20)
+        {
             return Err(Error::Invalid(
-                "this synthetic shape is too large\n  keep to 1,024 layers, and to 1,048,576 for other sizes".into(),
+                "this synthetic shape is too large\n  keep to 1,024 layers, experts or delta-net heads, and to \
+                 1,048,576 for other sizes"
+                    .into(),
             ));
         }
-        let filled = self.tensors();
-        let tensors: Vec<Tensor> = filled.iter().map(|(tensor, _)| tensor.clone()).collect();
-        let entries = tensors.iter().map(|tensor| (tensor.name.clone(), Entry::Known(tensor.clone())));
+        let filled = tensors::list(&self.shape, self.mix);
+        let entries = filled.iter().map(|Filled { tensor, .. }| (tensor.name.clone(), Entry::Known(tensor.clone())));
         let header = Header { metadata: self.metadata(), tensors: entries.collect(), ..Header::default() };
         models::graph(&header)?;
+        let tensors: Vec<_> = filled.iter().map(|each| (&each.tensor, each.stack)).collect();
         Ok((write_header(&header.metadata, &tensors), filled))
     }
 
@@ -108,81 +103,63 @@ impl Synthetic {
         let shape = &self.shape;
         let name = Shape::NAMED.iter().find(|(_, named)| named == shape).map_or("synthetic", |(name, _)| name);
         let (count, text) = (|count: usize| Value::Integer(count as i64), |text: &str| Value::Text(text.into()));
+        let mut family = "llama";
         let mut keys = vec![
-            ("general.architecture", text("llama")),
-            ("general.name", text(&format!("{name}:{}", self.mix))),
-            ("general.file_type", count(self.mix.file_type())),
-            ("llama.block_count", count(shape.layers)),
-            ("llama.context_length", count(shape.context)),
-            ("llama.embedding_length", count(shape.embed)),
-            ("llama.feed_forward_length", count(shape.ff)),
-            ("llama.attention.head_count", count(shape.heads)),
-            ("llama.attention.head_count_kv", count(shape.kv_heads)),
-            ("llama.attention.key_length", count(shape.head_size)),
-            ("llama.attention.value_length", count(shape.head_size)),
-            ("llama.attention.layer_norm_rms_epsilon", Value::Float(1e-5)),
-            ("llama.rope.freq_base", Value::Float(shape.rope_base.into())),
-            ("llama.rope.dimension_count", count(shape.rope_size.unwrap_or(shape.head_size))),
+            ("block_count", count(shape.layers)),
+            ("context_length", count(shape.context)),
+            ("embedding_length", count(shape.embed)),
+            ("feed_forward_length", count(shape.ff)),
+            ("attention.head_count", count(shape.heads)),
+            ("attention.head_count_kv", count(shape.kv_heads)),
+            ("attention.key_length", count(shape.head_size)),
+            ("attention.value_length", count(shape.head_size)),
+            ("attention.layer_norm_rms_epsilon", Value::Float(1e-5)),
+            ("rope.freq_base", Value::Float(shape.rope_base.into())),
+            ("rope.dimension_count", count(shape.rope_size.unwrap_or(shape.head_size))),
         ];
         if let Scaling::Linear { factor } | Scaling::Yarn { factor, .. } = shape.rope_scaling {
-            keys.push(("llama.rope.scaling.factor", Value::Float(factor.into())));
+            keys.push(("rope.scaling.factor", Value::Float(factor.into())));
         }
         if let Scaling::Yarn { original, .. } = shape.rope_scaling {
-            keys.push(("llama.rope.scaling.type", text("yarn")));
-            keys.push(("llama.rope.scaling.original_context_length", count(original)));
+            keys.push(("rope.scaling.type", text("yarn")));
+            keys.push(("rope.scaling.original_context_length", count(original)));
         }
-        keys.into_iter().chain(vocabulary::keys(shape.vocabulary)).map(|(key, value)| (key.into(), value)).collect()
-    }
-
-    /// The tensors in the file's order, with offsets from the start of its data.
-    fn tensors(&self) -> Vec<Filled> {
-        let Shape { layers, embed, ff, heads, kv_heads, head_size, vocabulary, tied, biases, .. } = self.shape;
-        let tensor = |name: String, format, rows, cols| Tensor { name, format, rows, cols, file: 0, offset: 0 };
-        let vector = |name, cols, fill| (tensor(name, Format::F32, 1, cols), fill);
-        let norm = |name: &str| vector(format!("{name}.weight"), embed, Fill::Vector(1.0, 0.2));
-        let matrix = |name: &str, rows, cols: usize, part, gain: f32| {
-            let format = self.mix.format(part, layers, cols);
-            (tensor(format!("{name}.weight"), format, rows, cols), Fill::Matrix(gain / (cols as f32).sqrt()))
-        };
-
-        let mut all = vec![matrix("token_embd", vocabulary, embed, if tied { Part::Logits } else { Part::Other }, 1.0)];
-        if let Scaling::Llama3 { factor, original } = self.shape.rope_scaling {
-            let (base, rotated) = (self.shape.rope_base.into(), self.shape.rope_size.unwrap_or(head_size));
-            let blend = Blend::Llama3 { original: original as f64, slow: 1.0, fast: 4.0 };
-            let pairs = Spectrum { base, rotated, factor: factor.into(), blend }.pairs();
-            let divisors = pairs.map(|(_, scale)| scale.recip() as f32).collect();
-            all.push(vector("rope_freqs.weight".into(), rotated / 2, Fill::Exactly(divisors)));
-        }
-        for layer in 0..layers {
-            all.extend(["attn_norm", "ffn_norm"].map(|name| norm(&format!("blk.{layer}.{name}"))));
-            for (name, rows, cols, part) in [
-                ("attn_q", heads * head_size, embed, Part::Other),
-                ("attn_k", kv_heads * head_size, embed, Part::Other),
-                ("attn_v", kv_heads * head_size, embed, Part::Sensitive(layer)),
-                ("attn_output", embed, heads * head_size, Part::Other),
-                ("ffn_gate", ff, embed, Part::Other),
-                ("ffn_up", ff, embed, Part::Other),
-                ("ffn_down", embed, ff, Part::Sensitive(layer)),
-            ] {
-                let name = format!("blk.{layer}.{name}");
-                all.push(matrix(&name, rows, cols, part, 1.0));
-                all.extend(biases.then(|| vector(format!("{name}.bias"), rows, Fill::Vector(0.0, 0.3))));
+        if let Some(Hybrid { key_heads, value_heads, experts, used }) = shape.hybrid {
+            family = if experts > 0 { "qwen35moe" } else { "qwen35" };
+            // The pairs that turn with time, height and width. For text all three are the position.
+            let pairs = shape.rope_size.unwrap_or(shape.head_size) as i64 / 2;
+            keys.extend([
+                ("rope.dimension_sections", Value::Integers(vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0])),
+                ("full_attention_interval", count(Hybrid::PERIOD)),
+                ("ssm.conv_kernel", count(TAPS)),
+                ("ssm.state_size", count(Hybrid::HEAD_SIZE)),
+                ("ssm.group_count", count(key_heads)),
+                ("ssm.time_step_rank", count(value_heads)),
+                ("ssm.inner_size", count(value_heads * Hybrid::HEAD_SIZE)),
+            ]);
+            if experts > 0 {
+                keys.extend([
+                    ("expert_count", count(experts)),
+                    ("expert_used_count", count(used)),
+                    ("expert_feed_forward_length", count(shape.ff)),
+                    ("expert_shared_feed_forward_length", count(shape.ff)),
+                ]);
             }
         }
-        all.push(norm("output_norm"));
-        all.extend((!tied).then(|| matrix("output", vocabulary, embed, Part::Logits, 3.0)));
-        let mut offset = 0;
-        for (tensor, _) in &mut all {
-            tensor.offset = offset;
-            offset += padded_size(tensor);
-        }
-        all
+        let general = [
+            ("general.architecture", text(family)),
+            ("general.name", text(&format!("{name}:{}", self.mix))),
+            ("general.file_type", count(self.mix.file_type())),
+        ];
+        let common = general.into_iter().chain(vocabulary::keys(shape.vocabulary));
+        let own = keys.into_iter().map(|(key, value)| (format!("{family}.{key}"), value));
+        common.map(|(key, value)| (key.into(), value)).chain(own).collect()
     }
 
     fn stream(&self, header: &[u8], tensors: &[Filled], out: &mut impl Write) -> std::io::Result<()> {
         out.write_all(header)?;
         let (mut rng, mut piece) = (fastrand::Rng::with_seed(self.seed), Vec::new());
-        for (tensor, fill) in tensors {
+        for filled @ Filled { tensor, fill, .. } in tensors {
             let row_bytes = tensor.row_bytes() as usize;
             let step = PIECE.div_ceil(row_bytes);
             for first in (0..tensor.rows).step_by(step) {
@@ -197,7 +174,7 @@ impl Synthetic {
                 }
                 out.write_all(&piece)?;
             }
-            let padding = padded_size(tensor) - tensor.rows as u64 * tensor.row_bytes();
+            let padding = filled.padded_size() - tensor.rows as u64 * tensor.row_bytes();
             out.write_all(&[0; ALIGNMENT as usize][..padding as usize])?;
         }
         out.flush()
@@ -212,10 +189,6 @@ impl FromStr for Synthetic {
         let (shape, mix) = text.split_once(':').unwrap_or((text, "Q4_K_M"));
         Ok(Self::new(shape.parse()?, mix.parse()?))
     }
-}
-
-fn padded_size(tensor: &Tensor) -> u64 {
-    (tensor.rows as u64 * tensor.row_bytes()).next_multiple_of(ALIGNMENT)
 }
 
 /// Uniform, with mean 0 and deviation 1, by arithmetic that is exact on every platform.

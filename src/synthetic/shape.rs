@@ -5,14 +5,14 @@ use std::str::FromStr;
 use crate::error::{Error, Result};
 use crate::quant::{Format, GROUP};
 
-/// The sizes and settings of a model of the `llama` family.
+/// The sizes and settings of a model of the `llama` family, or of a Qwen3.5 hybrid.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     /// Transformer layers.
     pub layers: usize,
     /// The width of the residual stream: a multiple of 4.
     pub embed: usize,
-    /// The width of the feed-forward layers: a multiple of 4.
+    /// The width of the feed-forward layers, or of each expert: a multiple of 4.
     pub ff: usize,
     /// Query heads: a multiple of `kv_heads`.
     pub heads: usize,
@@ -30,10 +30,31 @@ pub struct Shape {
     pub biases: bool,
     /// The base of RoPE's frequencies.
     pub rope_base: f32,
-    /// Elements of a head that rotate; `None` for all, which is the only choice that llama.cpp loads.
+    /// Elements of a head that rotate; `None` for all, which is the only `llama` that llama.cpp loads.
     pub rope_size: Option<usize>,
     /// How RoPE is stretched.
     pub rope_scaling: Scaling,
+    /// Makes it a Qwen3.5, which has no biases.
+    pub hybrid: Option<Hybrid>,
+}
+
+/// What a Qwen3.5 adds to a shape. Three layers in four are gated delta-nets, with heads of 128 elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hybrid {
+    /// A delta-net's heads of queries and keys.
+    pub key_heads: usize,
+    /// Its heads of values: a multiple of `key_heads`.
+    pub value_heads: usize,
+    /// Experts in a layer, besides the shared one; 0 in a dense model.
+    pub experts: usize,
+    /// Experts that a token takes.
+    pub used: usize,
+}
+
+impl Hybrid {
+    pub(super) const HEAD_SIZE: usize = 128;
+    /// The last of so many layers has attention.
+    pub(super) const PERIOD: usize = 4;
 }
 
 /// A way to stretch RoPE over a longer context.
@@ -66,7 +87,8 @@ impl Shape {
     /// A model of about a million weights, for tests.
     pub const TINY: Self = Self::llama([2, 256, 512, 4, 2, 64, 512, 8192], false);
 
-    /// The shapes that have names: those of SmolLM2 135M, Llama 3.2 and Llama 2.
+    /// The shapes that have names: those of SmolLM2 135M, Llama 3.2, Llama 2 and Qwen3.5. `qwen35moe-8b` is a fifth
+    /// of the layers of `qwen35moe-35b`, and the small ones are made up, for slow devices.
     pub const NAMED: &[(&str, Self)] = &[
         ("tiny", Self::TINY),
         ("llama-135m", Self::llama([30, 576, 1536, 9, 3, 64, 49_152, 8192], true)),
@@ -74,7 +96,20 @@ impl Shape {
         ("llama-3b", Self::llama([28, 3072, 8192, 24, 8, 128, 128_256, 131_072], true)),
         ("llama-7b", Self::llama([32, 4096, 11_008, 32, 32, 128, 32_000, 4096], false)),
         ("llama-13b", Self::llama([40, 5120, 13_824, 40, 40, 128, 32_000, 4096], false)),
+        ("qwen35-small", Self::qwen35([8, 768, 2560, 4, 1, 32_000], [4, 8, 0, 0], true)),
+        ("qwen35-0.8b", Self::qwen35([24, 1024, 3584, 8, 2, 248_320], [16, 16, 0, 0], true)),
+        ("qwen35-9b", Self::qwen35([32, 4096, 12_288, 16, 4, 248_320], [16, 32, 0, 0], false)),
+        ("qwen35moe-small", Self::qwen35([8, 768, 256, 4, 1, 32_000], [4, 8, 64, 4], true)),
+        ("qwen35moe-8b", Self::qwen35([8, 2048, 512, 16, 2, 248_320], [16, 32, 256, 8], false)),
+        ("qwen35moe-35b", Self::qwen35([40, 2048, 512, 16, 2, 248_320], [16, 32, 256, 8], false)),
     ];
+
+    const fn qwen35(sizes: [usize; 6], [key_heads, value_heads, experts, used]: [usize; 4], tied: bool) -> Self {
+        let [layers, embed, ff, heads, kv_heads, vocabulary] = sizes;
+        let plain = Self::llama([layers, embed, ff, heads, kv_heads, 256, vocabulary, 262_144], tied);
+        let hybrid = Some(Hybrid { key_heads, value_heads, experts, used });
+        Self { rope_base: 1e7, rope_size: Some(64), hybrid, ..plain }
+    }
 
     const fn llama(sizes: [usize; 8], tied: bool) -> Self {
         let [layers, embed, ff, heads, kv_heads, head_size, vocabulary, context] = sizes;
@@ -93,6 +128,7 @@ impl Shape {
             rope_base,
             rope_size,
             rope_scaling,
+            hybrid: None,
         }
     }
 }

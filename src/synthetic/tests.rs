@@ -1,8 +1,22 @@
 use super::*;
+use crate::quant::Format;
 
 fn formats(recipe: &str, suffix: &str) -> Vec<Format> {
-    let tensors = recipe.parse::<Synthetic>().unwrap().tensors().into_iter();
-    tensors.filter(|(tensor, _)| tensor.name.ends_with(suffix)).map(|(tensor, _)| tensor.format).collect()
+    tensors(recipe).filter(|tensor| tensor.name.ends_with(suffix)).map(|tensor| tensor.format).collect()
+}
+
+fn tensors(recipe: &str) -> impl Iterator<Item = crate::file::Tensor> {
+    let Synthetic { shape, mix, .. } = recipe.parse().unwrap();
+    tensors::list(&shape, mix).into_iter().map(|filled| filled.tensor)
+}
+
+#[test]
+fn named_shapes_are_sound_and_hybrids_as_large_as_the_published_text_models() {
+    for &(name, shape) in Shape::NAMED {
+        assert_eq!(Synthetic::new(shape, Mix::Q4_K_M).contents().err().map(|error| error.to_string()), None, "{name}");
+    }
+    let millions = |recipe| tensors(recipe).map(|tensor| (tensor.rows * tensor.cols) as u64).sum::<u64>() / 1_000_000;
+    assert_eq!(["qwen35-0.8b", "qwen35-9b", "qwen35moe-35b"].map(millions), [752, 8953, 34_660]);
 }
 
 #[test]
@@ -30,6 +44,9 @@ fn unknown_names_and_impossible_shapes_are_errors() {
         Shape { kv_heads: 3, ..tiny },
         Shape { vocabulary: 0, ..tiny },
         Shape { rope_size: Some(3), ..tiny },
+        Shape { hybrid: Some(Hybrid { key_heads: 0, value_heads: 4, experts: 0, used: 0 }), ..tiny },
+        Shape { hybrid: Some(Hybrid { key_heads: 2, value_heads: 4, experts: 4, used: 5 }), ..tiny },
+        Shape { hybrid: Some(Hybrid { key_heads: 2, value_heads: 4, experts: usize::MAX, used: 2 }), ..tiny },
     ] {
         assert!(Synthetic::new(shape, Mix::Q4_0).model().is_err(), "{shape:?}");
     }

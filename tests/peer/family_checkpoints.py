@@ -25,6 +25,8 @@ class Case:
     resaved: bool = False
     # Whether there are tensors of a prediction head, which transformers leaves out.
     predicts: bool = False
+    # Whether experts are stacked in one tensor, where `save_pretrained` would part them.
+    stacked: bool = False
     dtype: str = "BF16"
 
 
@@ -123,7 +125,9 @@ CASES = {
     "qwen35moe": Case(
         wrapped("qwen3_5_moe", qwen35("qwen3_5_moe_text", "DDA", intermediate_size=..., **SHARED), QWEN_VISION),
         predicts=True,
+        stacked=True,
     ),
+    "qwen35moe-text": Case(qwen35("qwen3_5_moe_text", "DA", intermediate_size=..., **SHARED), resaved=True),
     "qwen3": Case(text("qwen3", head_dim=128, rope_theta=5000, tie_word_embeddings=True, sliding_window=None)),
     "qwen3moe": Case(text("qwen3_moe", rope_theta=5000, norm_topk_prob=True, **EXPERTS)),
     "qwen3moe-unnormalised": Case(text("qwen3_moe", norm_topk_prob=False, **EXPERTS), resaved=True),
@@ -162,7 +166,11 @@ CASES = {
     "mistral-window": Case(text("mistral", sliding_window=24, rope_theta=5000.0), dtype="F16"),
     "phi3-short": Case(phi3(512, 24, hidden_size=288)),
     "phi3-long": Case(phi3(64, 24, hidden_size=384, partial_rotary_factor=0.75, tie_word_embeddings=True)),
-    "llama": Case(text("llama", hidden_size=192, rope_theta=5000.0, rope_scaling=LLAMA3 | {"original_max_position_embeddings": 64})),
+    "llama": Case(
+        text(
+            "llama", hidden_size=192, rope_theta=5000.0, rope_scaling=LLAMA3 | {"original_max_position_embeddings": 64}
+        )
+    ),
 }
 
 
@@ -212,7 +220,8 @@ def describe(case: Case, folder: Path) -> tuple[Config, list[Tensor]]:
     config = case.config
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     (folder / "config.json").write_text(json.dumps(plain))
-    loader(config).from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    model = loader(config).from_config(transformers.AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder, save_original_format=not case.stacked)
     saved, initial = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     tied = not any("lm_head" in name for name in initial)
     # A few of the vision tower's tensors stand for all.

@@ -29,8 +29,8 @@ pub struct Args {
     /// Timed runs of each test
     #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     repetitions: u16,
-    /// Use random weights for MODEL: llama-135m, llama-1b, llama-3b, llama-7b, llama-13b or tiny, then a mix such as
-    /// Q4_0, Q4_K_M, Q8_0 or F16
+    /// Use random weights for MODEL: llama-135m, llama-1b, llama-3b, llama-7b, llama-13b, qwen35-small, qwen35-0.8b,
+    /// qwen35-9b, qwen35moe-small, qwen35moe-8b, qwen35moe-35b or tiny, then a mix such as Q4_0, Q4_K_M, Q8_0 or F16
     #[arg(long, value_name = "SHAPE:MIX", conflicts_with_all = ["positional", "flagged"])]
     synthetic: Option<Synthetic>,
     /// Also write the synthetic model as a GGUF file; with -p 0 -n 0, do only that

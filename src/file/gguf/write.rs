@@ -6,18 +6,17 @@ use crate::file::{Metadata, Tensor, Value};
 /// Tensors start at multiples of this, unless a file declares otherwise.
 pub(crate) const ALIGNMENT: u64 = 32;
 
-/// A version 3 header, padded up to the data, from whose start the tensors' offsets count.
-pub(crate) fn write_header(metadata: &Metadata, tensors: &[Tensor]) -> Vec<u8> {
+/// A version 3 header, padded up to the data, from whose start the tensors' offsets count. Each tensor comes
+/// with the number of experts' matrices that are stacked in its rows, or 1.
+pub(crate) fn write_header(metadata: &Metadata, tensors: &[(&Tensor, usize)]) -> Vec<u8> {
     let mut out = Writer(MAGIC.to_vec());
     out.u32(3).u64(tensors.len() as u64).u64(metadata.len() as u64);
     for (key, value) in metadata {
         out.text(key).value(value);
     }
-    for Tensor { name, format, rows, cols, offset, .. } in tensors {
-        match rows {
-            1 => out.text(name).u32(1).u64(*cols as u64),
-            _ => out.text(name).u32(2).u64(*cols as u64).u64(*rows as u64),
-        };
+    for &(Tensor { name, format, rows, cols, offset, .. }, stack) in tensors {
+        let sizes = &[*cols, rows / stack, stack][..1 + usize::from(*rows > 1) + usize::from(stack > 1)];
+        sizes.iter().fold(out.text(name).u32(sizes.len() as u32), |out, &size| out.u64(size as u64));
         out.u32(format.spec().ggml_type).u64(*offset);
     }
     let Writer(mut bytes) = out;
