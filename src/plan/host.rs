@@ -1,6 +1,6 @@
 //! The CPU executor's memory. One list of buffers is both the estimate and what the executor allocates.
 
-use crate::graph::{Graph, Heads, Op, Weight, WeightId};
+use crate::graph::{Graph, Heads, Memories, Op, State, TAPS, Weight, WeightId};
 use crate::quant::GROUP;
 use crate::simd::MAX_LANES;
 use crate::step::{PAGE, WIDTH};
@@ -19,6 +19,14 @@ pub(crate) const TASK_TOKENS: usize = 22 * TOKEN_STEP;
 pub(crate) const TASK_QUERIES: usize = 48;
 /// The most parts into which decode attention cuts a sequence's keys.
 pub(crate) const SPLITS: usize = 8;
+/// Channels in one task of a convolution.
+pub(crate) const CHANNELS: usize = 16 * MAX_LANES;
+/// Columns of a head's memory in one task of a recurrence.
+pub(crate) const COLUMNS: usize = 2 * MAX_LANES;
+/// Floats that a recurrence works out ahead, for each head of each token.
+pub(crate) const FACTORS: usize = 4;
+/// Bytes in one token's choice of one expert.
+pub(crate) const CHOICE: usize = 12;
 
 /// What an executor is sized for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +47,7 @@ pub(crate) struct Sizes {
 pub(crate) struct Footprint {
     pub weights: u64,
     pub cache: u64,
+    pub state: u64,
     pub scratch: u64,
 }
 
@@ -48,6 +57,8 @@ pub(crate) struct Buffers {
     pub weights: Vec<u64>,
     /// f16, for each layer: `[pages, kv_heads]` of keys `[size, PAGE]` and values `[PAGE, padded_size]`.
     pub caches: Vec<u64>,
+    /// f32, for each recurrent op: `[slots]` of [`State::pieces`].
+    pub states: Vec<u64>,
     /// f32 `[batch, width]`, one for each of [`Graph::registers`].
     pub registers: Vec<u64>,
     /// The input of a product with float weights, `[chunks, tokens, CHUNK]`.
@@ -56,13 +67,18 @@ pub(crate) struct Buffers {
     pub quantized: u64,
     /// f32 `[batch, 2, pairs]`: the cosines and sines of the step's positions.
     pub turns: u64,
-    /// f32 `[kv_heads, SPLITS, group, state]`: one decoded token's attention, before the splits are joined.
-    pub splits: u64,
+    /// f32, within one op: a decoded token's attention before its splits are joined, `[kv_heads, SPLITS, group,
+    /// state]`; a recurrence's `[batch, heads, FACTORS]`; or the experts' hidden rows, `[batch * used, rows]`.
+    pub interim: u64,
+    /// `[batch * used]`: the step's choices of experts.
+    pub choices: u64,
+    /// u32 `[batch * used]`: where each expert's choices end.
+    pub ends: u64,
     /// f32 `[WIDTH, vocabulary]`.
     pub logits: u64,
     /// f32 `[vocabulary]`: the logits that pass the filters.
     pub candidates: u64,
-    /// f32 `[threads, ..]`: the sums of one task.
+    /// f32 `[threads, ..]`: the sums, the queries or the row of one task.
     pub workspaces: u64,
 }
 
@@ -83,20 +99,33 @@ impl Heads {
     }
 }
 
-/// The weights that multiply or are looked up by row, which are tiled. The others are vectors.
-pub(crate) fn matrices(graph: &Graph) -> Vec<bool> {
-    let mut tiled = vec![false; graph.weights.len()];
-    let mut mark = |id: WeightId| tiled[id.0] = true;
-    mark(graph.head.matrix.weight);
-    for op in &graph.ops {
-        match op {
-            Op::Embed { table, .. } => mark(*table),
-            Op::Linear { matrices, .. } => matrices.iter().for_each(|matrix| mark(matrix.weight)),
-            Op::GatedLinear { gate, up, .. } => [gate, up].iter().for_each(|matrix| mark(matrix.weight)),
-            _ => {}
+impl State {
+    /// How many pieces one slot has, each of which is one task, and the floats in each.
+    pub(crate) fn pieces(self) -> [usize; 2] {
+        match self {
+            Self::Inputs(channels) => [channels.div_ceil(CHANNELS), (TAPS - 1) * CHANNELS],
+            Self::Memories(Memories { heads, key_size, value_size, .. }) => {
+                [heads * value_size.div_ceil(COLUMNS), key_size * COLUMNS]
+            }
         }
     }
-    tiled
+}
+
+/// For each weight, the most rows of input that one token brings to it. Vectors get none, and the others are tiled.
+pub(crate) fn inputs_a_token(graph: &Graph) -> Vec<usize> {
+    let mut inputs = vec![0; graph.weights.len()];
+    let mut mark = |id: WeightId, rows: usize| inputs[id.0] = rows.max(inputs[id.0]);
+    mark(graph.head.matrix.weight, 1);
+    for op in &graph.ops {
+        match op {
+            Op::Embed { table, .. } => mark(*table, 1),
+            Op::Linear { matrices, .. } => matrices.iter().for_each(|matrix| mark(matrix.weight, 1)),
+            Op::GatedLinear { gate, up, .. } => [gate, up].iter().for_each(|matrix| mark(matrix.weight, 1)),
+            Op::Experts(op) => op.gate.iter().chain([&op.up, &op.down]).for_each(|matrix| mark(matrix.weight, op.used)),
+            Op::RopeStore(_) | Op::Attention(_) | Op::Blend(_) | Op::Conv(_) | Op::Recur(_) | Op::Route(_) => {}
+        }
+    }
+    inputs
 }
 
 /// A product that saturates, so that absurd sizes are refused instead of wrapping.
@@ -110,27 +139,54 @@ pub(crate) fn total<'a>(sizes: impl IntoIterator<Item = &'a u64>) -> u64 {
 }
 
 impl Buffers {
-    pub(crate) fn new(graph: &Graph, Sizes { batch, pages, threads, .. }: Sizes) -> Self {
-        let weights = || graph.weights.iter().zip(matrices(graph));
-        let weight = |(Weight { tensor, format }, tiled): (&Weight, bool)| {
-            let rows = if tiled { tensor.rows.next_multiple_of(STRIP) } else { 1 };
+    pub(crate) fn new(graph: &Graph, Sizes { batch, pages, window_pages, slots, threads }: Sizes) -> Self {
+        let weights = || graph.weights.iter().zip(inputs_a_token(graph));
+        let weight = |(Weight { tensor, format }, inputs): (&Weight, usize)| {
+            let rows = if inputs > 0 { tensor.rows.next_multiple_of(STRIP) } else { 1 };
             bytes(&[rows, tensor.cols.div_ceil(format.spec().block), format.block_bytes()])
         };
         let input = |floats: bool, group_bytes: usize| {
-            let users = weights().filter(|&(weight, tiled)| tiled && weight.format.is_float() == floats);
-            let chunks = users.map(|(weight, _)| weight.tensor.cols.div_ceil(CHUNK)).max().unwrap_or(0);
-            bytes(&[chunks, batch.max(WIDTH).saturating_add(TOKEN_STEP), CHUNK / GROUP, group_bytes])
+            let users = weights().filter(|&(weight, inputs)| inputs > 0 && weight.format.is_float() == floats);
+            let size = |(weight, inputs): (&Weight, usize)| {
+                let rows = batch.max(WIDTH).saturating_mul(inputs).saturating_add(TOKEN_STEP);
+                bytes(&[weight.tensor.cols.div_ceil(CHUNK), rows, CHUNK / GROUP, group_bytes])
+            };
+            users.map(size).max().unwrap_or(0)
+        };
+        let cache = |heads: &Heads| {
+            bytes(&[if heads.window.is_some() { window_pages } else { pages }, heads.kv_heads, heads.page_halves(), 2])
         };
         let most = |floats: fn(Heads) -> usize| graph.caches.iter().copied().map(floats).max().unwrap_or(0);
-        let workspace = (2 * TASK_TOKENS * STRIP).max(TASK_QUERIES * most(Heads::state_floats));
+        let mut workspace = (2 * TASK_TOKENS * STRIP).max(TASK_QUERIES * most(Heads::state_floats));
+        let (mut interim, mut used) = (bytes(&[SPLITS, most(|heads| heads.heads * heads.state_floats()), 4]), 0);
+        for op in &graph.ops {
+            match op {
+                Op::Embed { .. } | Op::Blend(_) => {
+                    workspace = workspace.max(graph.widths[op.values().1.0].next_multiple_of(STRIP))
+                }
+                Op::Recur(op) => interim = interim.max(bytes(&[batch, op.rates.count, FACTORS, 4])),
+                Op::Experts(op) => {
+                    interim = interim.max(bytes(&[batch, op.used, graph.weight(op.down.weight).tensor.cols, 4]));
+                    used = used.max(op.used);
+                }
+                _ => {}
+            }
+        }
         Self {
             weights: weights().map(weight).collect(),
-            caches: graph.caches.iter().map(|heads| bytes(&[pages, heads.kv_heads, heads.page_halves(), 2])).collect(),
+            caches: graph.caches.iter().map(cache).collect(),
+            states: graph
+                .states
+                .iter()
+                .map(|state| bytes(&state.pieces()).saturating_mul(bytes(&[slots, 4])))
+                .collect(),
             registers: graph.registers().1.iter().map(|&width| bytes(&[batch, width, 4])).collect(),
             floats: input(true, 4 * GROUP),
             quantized: input(false, QUANTIZED_GROUP),
             turns: bytes(&[batch, most(|heads| heads.size), 4]),
-            splits: bytes(&[SPLITS, most(|heads| heads.heads * heads.state_floats()), 4]),
+            interim,
+            choices: bytes(&[batch, used, CHOICE]),
+            ends: bytes(&[batch, used, 4]),
             logits: bytes(&[WIDTH, graph.vocabulary(), 4]),
             candidates: bytes(&[graph.vocabulary(), 4]),
             workspaces: bytes(&[threads.max(1), workspace, 4]),
@@ -140,8 +196,26 @@ impl Buffers {
 
 /// The memory that the CPU executor takes while loading, and never exceeds.
 pub(crate) fn footprint(graph: &Graph, sizes: Sizes) -> Footprint {
-    let Buffers { weights, caches, registers, floats, quantized, turns, splits, logits, candidates, workspaces } =
-        Buffers::new(graph, sizes);
-    let scratch = total(registers.iter().chain(&[floats, quantized, turns, splits, logits, candidates, workspaces]));
-    Footprint { weights: total(&weights), cache: total(&caches), scratch }
+    let Buffers {
+        weights,
+        caches,
+        states,
+        registers,
+        floats,
+        quantized,
+        turns,
+        interim,
+        choices,
+        ends,
+        logits,
+        candidates,
+        workspaces,
+    } = Buffers::new(graph, sizes);
+    let others = [floats, quantized, turns, interim, choices, ends, logits, candidates, workspaces];
+    Footprint {
+        weights: total(&weights),
+        cache: total(&caches),
+        state: total(&states),
+        scratch: total(registers.iter().chain(&others)),
+    }
 }

@@ -145,6 +145,12 @@ impl<S: Simd> Floats<S> {
         Self(self.0, self.0.max(self.1, other.1))
     }
 
+    /// NaN where `other` is.
+    #[inline(always)]
+    pub(crate) fn min(self, other: Self) -> Self {
+        Self(self.0, self.0.min(self.1, other.1))
+    }
+
     #[inline(always)]
     pub(crate) fn largest(self) -> f32 {
         self.0.largest(self.1)
@@ -164,7 +170,7 @@ impl<S: Simd> Floats<S> {
         const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
         let simd = self.0;
         let x = Self::splat(simd, -88.0).max(self);
-        let x = Self(simd, simd.min(Self::splat(simd, 89.0).1, x.1));
+        let x = Self::splat(simd, 89.0).min(x);
         let rounded = x.mul_add(Self::splat(simd, std::f32::consts::LOG2_E), Self::splat(simd, ROUND));
         let n = rounded - ROUND;
         let rest = n.mul_add(Self::splat(simd, -LN_2[1]), n.mul_add(Self::splat(simd, -LN_2[0]), x));

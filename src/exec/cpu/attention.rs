@@ -1,37 +1,40 @@
-//! Causal attention over paged keys and values, a page at a time, with an online softmax.
+//! Attention over paged keys and values, a page at a time, with an online softmax.
 //!
 //! A page keeps its keys transposed, so that a lane is a key for the scores, and an element for the values. Queries
 //! that share a KV head go through a page together, but each one's arithmetic depends only on its own position.
 
 use std::ops::Range;
 
+use super::math::soft_cap;
 use super::memory::Divided;
 use super::pool::Pool;
 use super::product::{add_outer, prefetch};
-use super::rope::place;
-use crate::graph::Heads;
+use super::registers::Rows;
+use super::rope::{pages, place};
+use crate::graph::{Attention, Heads};
 use crate::plan::host::{SPLITS, TASK_QUERIES};
 use crate::simd::{Floats, Level, MAX_LANES, Simd, kernel, with_simd};
-use crate::step::{PAGE, Role, Step};
+use crate::step::{PAGE, Role, Run, Step};
 
 /// The fewest pages in a split.
 const SPLIT_PAGES: usize = 2;
 
 /// One layer's attention.
-pub(super) struct Attention<'a> {
+pub(super) struct Layer<'a> {
     pub level: Level,
     pub heads: Heads,
-    pub scale: f32,
-    pub qkv: &'a [f32],
+    pub op: &'a Attention,
+    pub sinks: Option<&'a [f32]>,
+    pub qkv: Rows<'a>,
     /// The bytes of the layer's pool.
     pub cache: &'a [u8],
 }
 
-impl Attention<'_> {
+impl Layer<'_> {
     pub(super) fn run(&self, pool: &mut Pool, step: &Step, splits: &mut [f32], out: &mut [f32]) {
         let width = self.heads.heads * self.heads.size;
         match step.role {
-            Role::Prefill => step.runs.iter().for_each(|run| self.prefill(pool, step, run.tokens.clone(), out)),
+            Role::Prefill => step.runs.iter().for_each(|run| self.prefill(pool, step, run, out)),
             Role::Decode => {
                 out.chunks_exact_mut(width)
                     .enumerate()
@@ -44,24 +47,34 @@ impl Attention<'_> {
         self.heads.heads / self.heads.kv_heads
     }
 
-    fn prefill(&self, pool: &mut Pool, step: &Step, tokens: Range<usize>, out: &mut [f32]) {
+    /// The positions of the keys that a token of `run` sees. Neither end is lower for a later token.
+    #[inline(always)]
+    fn visible(&self, run: &Run, token: usize) -> Range<usize> {
+        if !self.op.causal {
+            return 0..run.position + run.tokens.len();
+        }
+        let end = run.position + token - run.tokens.start + 1;
+        self.heads.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    fn prefill(&self, pool: &mut Pool, step: &Step, run: &Run, out: &mut [f32]) {
         let Heads { heads, kv_heads, size, .. } = self.heads;
-        let (position, pages) = place(step, tokens.start);
-        let (queries, out) = (tokens.len() * self.group(), Divided::new(out));
+        let (queries, out) = (run.tokens.len() * self.group(), Divided::new(out));
         let blocks = queries.div_ceil(TASK_QUERIES);
         pool.run(kv_heads * blocks, |task, workspace| {
             // The longest tasks come first.
             let first = (blocks - 1 - task % blocks) * TASK_QUERIES;
             let queries = first..queries.min(first + TASK_QUERIES);
-            let pages = &pages[..=(position + (queries.end - 1) / self.group()) / PAGE];
-            let task = Task { layer: self, kv_head: task / blocks, token: tokens.start, position, queries };
-            task.attend(pages, 0, workspace);
+            let keys = |query: usize| self.visible(run, run.tokens.start + query / self.group());
+            let span = keys(first).start / PAGE..keys(queries.end - 1).end.div_ceil(PAGE);
+            let task = Task { layer: self, kv_head: task / blocks, run, token: run.tokens.start, queries };
+            task.attend(&pages(step, run, self.heads)[span.clone()], span.start * PAGE, workspace);
             with_simd!(self.level, simd => {
                 for (query, state) in task.queries.clone().zip(workspace.chunks_exact(self.heads.state_floats())) {
                     let (token, head) = task.locate(query);
                     // SAFETY: one task has this head of this token.
                     let out = unsafe { out.part((token * heads + head) * size, size) };
-                    self.finish(simd, [state].into_iter(), out);
+                    self.finish(simd, head, [state].into_iter(), out);
                 }
             });
         });
@@ -69,28 +82,38 @@ impl Attention<'_> {
 
     /// The keys are split by their number alone, so that one token can keep many threads busy.
     fn decode(&self, pool: &mut Pool, step: &Step, token: usize, splits: &mut [f32], out: &mut [f32]) {
-        let (position, pages) = place(step, token);
-        let pages = &pages[..=position / PAGE];
+        let run = place(step, token).1;
+        let keys = self.visible(run, token);
+        let (skipped, pages) =
+            (keys.start / PAGE, &pages(step, run, self.heads)[keys.start / PAGE..keys.end.div_ceil(PAGE)]);
         let length = pages.len().div_ceil(SPLITS).max(SPLIT_PAGES);
         let (count, group, state) = (pages.len().div_ceil(length), self.group(), self.heads.state_floats());
         let splits = &mut splits[..self.heads.heads * count * state];
         pool.run_on(splits, group * state, |task, states, _| {
             let first = task % count * length;
-            let task = Task { layer: self, kv_head: task / count, token, position, queries: 0..group };
-            task.attend(&pages[first..pages.len().min(first + length)], first * PAGE, states);
+            let task = Task { layer: self, kv_head: task / count, run, token, queries: 0..group };
+            task.attend(&pages[first..pages.len().min(first + length)], (skipped + first) * PAGE, states);
         });
         with_simd!(self.level, simd => for (head, out) in out.chunks_exact_mut(self.heads.size).enumerate() {
             let first = head / group * count * group + head % group;
-            self.finish(simd, (0..count).map(|split| &splits[(first + split * group) * state..][..state]), out);
+            let states = (0..count).map(|split| &splits[(first + split * group) * state..][..state]);
+            self.finish(simd, head, states, out);
         });
     }
 
     /// Joins the states of one query.
     #[inline(always)]
-    fn finish<'a, S: Simd>(&self, simd: S, states: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
+    fn finish<'a, S: Simd>(
+        &self,
+        simd: S,
+        head: usize,
+        states: impl Iterator<Item = &'a [f32]> + Clone,
+        out: &mut [f32],
+    ) {
         let (weights, top) = (self.heads.padded_size(), self.heads.padded_size() + MAX_LANES);
-        let largest = states.clone().fold(f32::NEG_INFINITY, |largest, state| largest.max(state[top]));
-        let mut total = 0.0;
+        let sink = self.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head]);
+        let largest = states.clone().fold(sink, |largest, state| largest.max(state[top]));
+        let mut total = (sink - largest).exp();
         out.fill(0.0);
         for state in states {
             let factor = (state[top] - largest).exp();
@@ -107,11 +130,11 @@ impl Attention<'_> {
 
 /// Some of the queries that read one KV head, numbered by token and then by head.
 struct Task<'a> {
-    layer: &'a Attention<'a>,
+    layer: &'a Layer<'a>,
     kv_head: usize,
-    /// The token of query 0, and its position.
+    run: &'a Run,
+    /// The token of query 0.
     token: usize,
-    position: usize,
     queries: Range<usize>,
 }
 
@@ -124,7 +147,7 @@ impl Task<'_> {
 
     /// Leaves in `states` each query's softmax over `pages`, the first of which starts at position `start`.
     fn attend(&self, pages: &[u32], start: usize, states: &mut [f32]) {
-        let Attention { level, heads, cache, .. } = *self.layer;
+        let Layer { level, heads, cache, .. } = *self.layer;
         let (state, page_bytes) = (heads.state_floats(), 2 * heads.page_halves());
         let states = &mut states[..self.queries.len() * state];
         states.fill(0.0);
@@ -161,14 +184,15 @@ impl Task<'_> {
 
     #[inline(always)]
     fn block_of<S: Simd, const R: usize, const T: usize>(&self, simd: S, first: usize, page: Page, states: &mut [f32]) {
-        let Attention { heads, scale, qkv, .. } = *self.layer;
+        let Layer { heads, op, qkv, .. } = *self.layer;
         let (size, state) = (heads.size, heads.state_floats());
-        // How many of the page's keys each query sees; later queries see no fewer.
-        let (mut queries, mut seen) = ([&qkv[..size]; T], [0; T]);
+        // Each query sees the page's keys from `hidden` up to `seen`.
+        let (mut queries, mut hidden, mut seen) = ([&qkv.values[..size]; T], [0; T], [0; T]);
         for t in 0..T {
             let (token, head) = self.locate(first + t);
-            queries[t] = &qkv[(token * (heads.heads + 2 * heads.kv_heads) + head) * size..][..size];
-            seen[t] = (self.position + token - self.token + 1).saturating_sub(page.start).min(PAGE);
+            queries[t] = &qkv.row(token)[head * size..][..size];
+            let keys = self.layer.visible(self.run, token);
+            [hidden[t], seen[t]] = [keys.start, keys.end].map(|key| key.saturating_sub(page.start).min(PAGE));
         }
 
         let mut scores = [[0.0; PAGE]; T];
@@ -184,13 +208,18 @@ impl Task<'_> {
             );
             for t in 0..T {
                 for r in 0..R {
-                    (sums[t][r] * scale).store(&mut scores[t][key + r * S::LANES..]);
+                    (sums[t][r] * op.scale).store(&mut scores[t][key + r * S::LANES..]);
                 }
             }
         }
         for t in 0..T {
-            if seen[t] > 0 {
-                weigh(simd, &mut scores[t], seen[t], &mut states[t * state..][..state]);
+            if let Some(cap) = op.cap {
+                soft_cap(simd, cap, &mut scores[t]);
+            }
+            if seen[t] > hidden[t] {
+                weigh(simd, &mut scores[t], hidden[t]..seen[t], &mut states[t * state..][..state]);
+            } else {
+                scores[t] = [0.0; PAGE];
             }
         }
 
@@ -228,12 +257,13 @@ impl Page<'_> {
     }
 }
 
-/// Turns a query's first `seen` scores into weights, and rescales its state if one of them is the largest so far.
+/// Turns a query's `seen` scores into weights, and rescales its state if one of them is the largest so far.
 /// The other scores, which came from masked or unused cells, are overwritten before anything looks at them.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [f32; PAGE], seen: usize, state: &mut [f32]) {
-    if seen < PAGE {
-        scores[seen..].fill(f32::NEG_INFINITY);
+fn weigh<S: Simd>(simd: S, scores: &mut [f32; PAGE], seen: Range<usize>, state: &mut [f32]) {
+    if seen.len() < PAGE {
+        scores[..seen.start].fill(f32::NEG_INFINITY);
+        scores[seen.end..].fill(f32::NEG_INFINITY);
     }
     let (sums, top) = state.split_at_mut(state.len() - MAX_LANES);
     let mut largest = Floats::splat(simd, top[0]);

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::math::inverse_root;
 use super::memory::{Divided, Memory};
 use super::pool::Pool;
 use crate::plan::host::{CHUNK, QUANTIZED_GROUP};
@@ -73,12 +74,7 @@ impl Target<'_> {
 
     #[inline(always)]
     fn put_with<S: Simd>(&self, simd: S, token: usize, row: &[f32]) {
-        let mut scale = 1.0;
-        if let Some((_, epsilon)) = self.norm {
-            scale /= (sum_of_squares(simd, row) / row.len() as f32 + epsilon).sqrt();
-            // A sum that overflowed must not pass for a row of zeros.
-            scale = if scale == 0.0 { f32::NAN } else { scale };
-        }
+        let scale = if let Some((_, epsilon)) = self.norm { inverse_root(simd, row, row.len(), epsilon) } else { 1.0 };
         for (chunk, values) in row.chunks(CHUNK).enumerate() {
             let mut normed = [0.0; CHUNK];
             match self.norm {
@@ -103,17 +99,6 @@ impl Target<'_> {
             }
         }
     }
-}
-
-#[inline(always)]
-fn sum_of_squares<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    let (mut sums, vectors) = (Floats::splat(simd, 0.0), row.chunks_exact(S::LANES));
-    let tail: f32 = vectors.remainder().iter().map(|value| value * value).sum();
-    for values in vectors {
-        let values = Floats::load(simd, values);
-        sums = values.mul_add(values, sums);
-    }
-    sums.sum() + tail
 }
 
 /// NaN and infinity turn the sums into NaN, which every product passes on.

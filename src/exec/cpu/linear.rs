@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use super::input::Input;
 use super::load::{Loaded, Tiles};
+use super::math::{self, add};
 use super::memory::Divided;
 use super::pool::Pool;
 use super::product::{Strip, Sums};
-use crate::graph::{Activation, Graph, Matrix};
+use crate::graph::{Activation, Graph, Matrix, Then};
 use crate::plan::host::{STRIP, TASK_TOKENS, TOKEN_STEP};
-use crate::simd::{Floats, Level, Simd, with_simd};
+use crate::simd::{Level, with_simd};
 use crate::step::Role;
 
 /// Products with one prepared input.
@@ -22,16 +23,19 @@ pub(super) struct Linear<'a> {
 }
 
 impl Linear<'_> {
-    /// Writes the products side by side to `out`, or adds them to it.
-    pub(super) fn plain(&self, pool: &mut Pool, matrices: &[Matrix], residual: bool, out: &mut [f32]) {
+    /// Writes the products side by side to `out`.
+    pub(super) fn plain(&self, pool: &mut Pool, matrices: &[Matrix], then: Then, out: &mut [f32]) {
         let rows = |matrix| self.tiles(matrix).rows;
-        let out = Output { width: matrices.iter().map(rows).sum(), residual, values: Divided::new(out) };
+        let out = self.output(out, matrices.iter().map(rows).sum(), then == Then::Add);
         let strips = matrices.iter().map(|matrix| rows(matrix).div_ceil(STRIP)).sum();
         self.each_task(pool, strips, |mut strip, tokens, sums| {
             let mut first = 0;
             for matrix in matrices {
                 let Some(later) = strip.checked_sub(rows(matrix).div_ceil(STRIP)) else {
                     let done = self.strip(matrix, strip, tokens.clone(), sums);
+                    if let Then::Activate(activation) = then {
+                        math::activate(self.level, activation, sums[..tokens.len()].as_flattened_mut());
+                    }
                     return out.put(self.level, first + done.start..first + done.end, tokens, sums);
                 };
                 (strip, first) = (later, first + rows(matrix));
@@ -40,15 +44,37 @@ impl Linear<'_> {
     }
 
     pub(super) fn gated(&self, pool: &mut Pool, [gate, up]: [&Matrix; 2], activation: Activation, out: &mut [f32]) {
-        let out = Output { width: self.tiles(gate).rows, residual: false, values: Divided::new(out) };
-        self.each_task(pool, out.width.div_ceil(STRIP), |strip, tokens, sums| {
-            let (gates, ups) = sums.split_at_mut(TASK_TOKENS);
-            self.strip(gate, strip, tokens.clone(), gates);
-            let rows = self.strip(up, strip, tokens.clone(), ups);
-            let (flat_gates, flat_ups) = (gates[..tokens.len()].as_flattened(), ups.as_flattened_mut());
-            with_simd!(self.level, simd => apply_gates(simd, activation, flat_gates, flat_ups));
-            out.put(self.level, rows, tokens, ups);
+        let rows = self.tiles(gate).rows;
+        let out = self.output(out, rows, false);
+        self.each_task(pool, rows.div_ceil(STRIP), |strip, tokens, sums| {
+            let rows = self.gated_strip([gate, up], activation, strip, tokens.clone(), sums);
+            out.put(self.level, rows, tokens, sums);
         });
+    }
+
+    /// Like [`Self::strip`], with room in `sums` for two.
+    pub(super) fn gated_strip(
+        &self,
+        [gate, up]: [&Matrix; 2],
+        activation: Activation,
+        index: usize,
+        tokens: Range<usize>,
+        sums: &mut [Sums],
+    ) -> Range<usize> {
+        let (count, (ups, gates)) = (tokens.len(), sums.split_at_mut(TASK_TOKENS));
+        self.strip(gate, index, tokens.clone(), gates);
+        let rows = self.strip(up, index, tokens, ups);
+        math::gate(self.level, activation, gates[..count].as_flattened(), ups[..count].as_flattened_mut());
+        rows
+    }
+
+    /// Zeroes the padding that follows the first `columns` of each row.
+    fn output<'o>(&self, out: &'o mut [f32], columns: usize, residual: bool) -> Output<'o> {
+        let width = out.len() / self.input.tokens;
+        if columns < width && !residual {
+            out.chunks_exact_mut(width).for_each(|row| row[columns..].fill(0.0));
+        }
+        Output { values: Divided::new(out), width, residual }
     }
 
     fn tiles(&self, matrix: &Matrix) -> Tiles<'_> {
@@ -66,7 +92,7 @@ impl Linear<'_> {
     }
 
     /// Computes one strip with its bias, and returns which of the matrix's rows it holds.
-    fn strip(&self, matrix: &Matrix, index: usize, tokens: Range<usize>, sums: &mut [Sums]) -> Range<usize> {
+    pub(super) fn strip(&self, matrix: &Matrix, index: usize, tokens: Range<usize>, sums: &mut [Sums]) -> Range<usize> {
         let strip = Strip { matrix: self.tiles(matrix), index, input: self.input, tokens };
         with_simd!(self.level, simd => strip.multiply(simd, self.role, sums));
         let rows = index * STRIP..strip.matrix.rows.min((index + 1) * STRIP);
@@ -97,24 +123,5 @@ impl Output<'_> {
                 (Err(_), true) => add(out, sums),
             }
         });
-    }
-}
-
-#[inline(always)]
-fn add(sums: &mut [f32], terms: &[f32]) {
-    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-}
-
-/// `ups *= activation(gates)`. Both activations are `x * sigmoid(z)`, which stays finite where `tanh` would overflow.
-#[inline(always)]
-fn apply_gates<S: Simd>(simd: S, activation: Activation, gates: &[f32], ups: &mut [f32]) {
-    use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
-    for (gates, ups) in gates.chunks_exact(S::LANES).zip(ups.chunks_exact_mut(S::LANES)) {
-        let x = Floats::load(simd, gates);
-        let minus_z = match activation {
-            Activation::Silu => x * -1.0,
-            _ => x * (x * x * 0.044715 + 1.0) * (-SQRT_2 * FRAC_2_SQRT_PI),
-        };
-        (x / (minus_z.exp() + 1.0) * Floats::load(simd, ups)).store(ups);
     }
 }

@@ -72,12 +72,12 @@ impl Loaded {
         progress: &mut dyn FnMut(u64),
     ) -> Result<()> {
         let mut pieces = Vec::new();
-        for ((weight, tiled), out) in graph.weights.iter().zip(host::matrices(graph)).zip(self.slab.parts_mut()) {
+        for ((weight, uses), out) in graph.weights.iter().zip(host::inputs_a_token(graph)).zip(self.slab.parts_mut()) {
             let strip_bytes = out.len() / weight.tensor.rows.div_ceil(STRIP);
             let strips = PIECE.div_ceil(strip_bytes);
             for (first, out) in (0..).step_by(strips * STRIP).zip(out.chunks_mut(strips * strip_bytes)) {
                 let rows = first..weight.tensor.rows.min(first + strips * STRIP);
-                pieces.push(Piece { weight, tiling: tiled.then_some(self.tiling), rows, out, outcome: Ok(()) });
+                pieces.push(Piece { weight, tiling: (uses > 0).then_some(self.tiling), rows, out, outcome: Ok(()) });
             }
         }
         let mut done = 0;

@@ -4,15 +4,21 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod experts;
+mod forward;
 mod input;
 mod linear;
 mod load;
 #[cfg(not(target_family = "wasm"))]
 mod machine;
+mod math;
 mod memory;
 mod pool;
 mod product;
+mod recurrent;
+mod registers;
 mod rope;
+mod rowwise;
 mod sample;
 #[cfg(test)]
 mod tests;
@@ -22,14 +28,15 @@ mod threads;
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use machine::{bandwidth, default_threads};
 
-use self::attention::Attention;
+use self::experts::Router;
 use self::input::Input;
 use self::linear::Linear;
 use self::load::Loaded;
 use self::memory::{Memory, Slab};
 use self::pool::Pool;
+use self::registers::Registers;
 use crate::error::{Error, Result};
-use crate::graph::{Graph, Head, Matrix, Norm, Op, ValueId};
+use crate::graph::{Graph, Head, Matrix, Norm, Op, RopeStore, Then, ValueId, WeightId};
 use crate::plan::host::{Buffers, Sizes};
 use crate::simd::{Level, with_simd};
 use crate::step::{CELLS, Role, Step, Token, WIDTH};
@@ -47,14 +54,29 @@ pub(crate) struct Executor {
     batch: usize,
     core: Core,
     caches: Slab,
-    /// Each value's register.
-    assigned: Vec<usize>,
-    registers: Vec<Memory>,
+    states: Slab,
+    registers: Registers,
+    router: Router,
     turns: Memory,
-    splits: Memory,
+    interim: Memory,
     logits: Memory,
     candidates: Memory,
     cells: [u32; CELLS],
+}
+
+/// What the ops without a product need.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    level: Level,
+    graph: &'a Graph,
+    weights: &'a Loaded,
+    step: &'a Step,
+}
+
+impl<'a> Context<'a> {
+    fn vector(self, id: WeightId) -> &'a [f32] {
+        self.weights.vector(self.graph, id)
+    }
 }
 
 /// What every product needs.
@@ -103,9 +125,10 @@ impl Executor {
     ) -> Result<Self> {
         let buffers = Buffers::new(graph, sizes);
         let loaded = Loaded::new(level, &buffers.weights)?;
-        let mut caches = Slab::new(&buffers.caches)?;
+        let (mut caches, mut states) = (Slab::new(&buffers.caches)?, Slab::new(&buffers.states)?);
         let mut pool = Pool::new(sizes.threads, Memory::new(buffers.workspaces)?)?;
         pool.touch(&mut caches.memory);
+        pool.touch(&mut states.memory);
         let mut take = |bytes| {
             let mut memory = Memory::new(bytes)?;
             pool.touch(&mut memory);
@@ -116,10 +139,11 @@ impl Executor {
             graph: graph.clone(),
             batch: sizes.batch,
             caches,
-            assigned: graph.registers().0,
-            registers: buffers.registers.iter().copied().map(&mut take).collect::<Result<_>>()?,
+            states,
+            registers: Registers::new(graph, buffers.registers.iter().copied().map(&mut take).collect::<Result<_>>()?),
+            router: Router { choices: take(buffers.choices)?, ends: take(buffers.ends)? },
             turns: take(buffers.turns)?,
-            splits: take(buffers.splits)?,
+            interim: take(buffers.interim)?,
             logits: take(buffers.logits)?,
             candidates: take(buffers.candidates)?,
             cells: [0; CELLS],
@@ -127,7 +151,7 @@ impl Executor {
         };
         executor.core.weights.fill(graph, weights, &mut executor.core.pool, progress).await?;
         for op in &mut executor.graph.ops {
-            if let Op::RopeStore(crate::graph::RopeStore { rope, .. }) = op {
+            if let Op::RopeStore(RopeStore { rope, .. }) = op {
                 rope.frequencies = weights.frequencies(graph, rope).await?;
                 rope.divisors = None;
             }
@@ -159,73 +183,16 @@ impl Executor {
 
     /// A value of the last step, `[tokens, width]`, unless a later op has taken its register.
     pub(crate) fn value(&self, id: ValueId, tokens: usize) -> &[f32] {
-        &self.registers[self.assigned[id.0]].view()[..tokens * self.graph.widths[id.0]]
+        &self.registers.read(id).values[..tokens * self.graph.widths[id.0]]
     }
 
     /// The bytes of all buffers.
     pub(crate) fn allocated(&self) -> u64 {
         let Core { pool, weights, input, .. } = &self.core;
         let large = [&weights.slab.memory, &self.caches.memory, &pool.workspaces, &input.floats, &input.quantized];
-        let small = [&self.turns, &self.splits, &self.logits, &self.candidates];
-        large.into_iter().chain(small).chain(&self.registers).map(Memory::bytes).sum()
-    }
-
-    fn forward(&mut self, step: &Step) -> Result<()> {
-        let Self { graph, core, caches, assigned, registers, turns, splits, cells, .. } = self;
-        let (tokens, level) = (step.tokens.len(), core.level);
-        let mut tabulated = None;
-        for op in &graph.ops {
-            let ([input, _], output) = op.values();
-            let input = input.unwrap_or(output);
-            let rows = |token| {
-                let width = graph.widths[input.0];
-                &registers[assigned[input.0]].view()[token * width..][..width]
-            };
-            let (target, len) = (assigned[output.0], tokens * graph.widths[output.0]);
-            match op {
-                Op::Embed { table, .. } => {
-                    let table = core.weights.matrix(graph, *table);
-                    let id = |token: usize| resolve(cells, step.tokens[token]) as usize;
-                    if let Some(id) = (0..tokens).map(id).find(|&id| id >= table.rows) {
-                        return Err(Error::Invalid(format!(
-                            "token {id} is not among the model's {} tokens\n  use the model's own tokenizer",
-                            table.rows
-                        )));
-                    }
-                    let out = &mut registers[target].view_mut()[..len];
-                    core.pool.run_on(out, table.cols, |token, out, _| core.weights.row(table, id(token), out));
-                }
-                Op::Linear { norm, matrices, then, .. } => {
-                    let (linear, pool) = core.linear((graph, step.role), tokens, rows, *norm, matrices);
-                    linear.plain(
-                        pool,
-                        matrices,
-                        *then == crate::graph::Then::Add,
-                        &mut registers[target].view_mut()[..len],
-                    );
-                }
-                Op::GatedLinear { norm, gate, up, activation, .. } => {
-                    let (linear, pool) = core.linear((graph, step.role), tokens, rows, *norm, &[*gate, *up]);
-                    linear.gated(pool, [gate, up], *activation, &mut registers[target].view_mut()[..len]);
-                }
-                Op::RopeStore(crate::graph::RopeStore { rope, cache, .. }) => {
-                    if tabulated.replace(rope) != Some(rope) {
-                        rope::tabulate(&mut core.pool, step, rope, turns.view_mut());
-                    }
-                    let (heads, cache) = (graph.caches[cache.0], caches.part_mut(cache.0));
-                    let qkv = &mut registers[target].view_mut()[..len];
-                    rope::rotate_and_store((level, &mut core.pool), step, (rope, turns.view()), heads, qkv, cache);
-                }
-                Op::Blend(_) | Op::Conv(_) | Op::Recur(_) | Op::Route(_) | Op::Experts(_) => todo!(),
-                Op::Attention(crate::graph::Attention { cache, scale, .. }) => {
-                    let [qkv, out] = registers.get_disjoint_mut([assigned[input.0], target]).expect("live values");
-                    let (heads, cache) = (graph.caches[cache.0], caches.part(cache.0));
-                    let attention = Attention { level, heads, scale: *scale, qkv: qkv.view(), cache };
-                    attention.run(&mut core.pool, step, splits.view_mut(), &mut out.view_mut()[..len]);
-                }
-            }
-        }
-        Ok(())
+        let small = [&self.turns, &self.interim, &self.logits, &self.candidates];
+        let mixers = [&self.states.memory, &self.router.choices, &self.router.ends];
+        large.into_iter().chain(small).chain(mixers).chain(&self.registers.buffers).map(Memory::bytes).sum()
     }
 
     /// Computes the logits of tokens `row(0..count)`. They always take the decode kernels.
@@ -234,13 +201,20 @@ impl Executor {
         if count == 0 {
             return Ok(());
         }
-        let Head { input, norm, matrix, .. } = self.graph.head;
-        let (values, width) = (self.registers[self.assigned[input.0]].view(), self.graph.widths[input.0]);
-        let rows = |index| &values[row(index) * width..][..width];
+        let Head { input, norm, matrix, cap } = self.graph.head;
+        let rows = |index| self.registers.read(input).row(row(index));
         let (linear, pool) = self.core.linear((&self.graph, Role::Decode), count, rows, norm, &[matrix]);
         let logits = &mut self.logits.view_mut()[..count * self.graph.vocabulary()];
-        linear.plain(pool, &[matrix], false, logits);
-        with_simd!(self.core.level, _simd => sample::all_finite(logits)).then_some(()).ok_or(Error::NonFinite)
+        linear.plain(pool, &[matrix], Then::Store, logits);
+        with_simd!(self.core.level, simd => {
+            if !sample::all_finite(logits) {
+                return Err(Error::NonFinite);
+            }
+            if let Some(cap) = cap {
+                math::soft_cap(simd, cap, logits);
+            }
+            Ok(())
+        })
     }
 
     fn draw(&mut self, step: &Step) -> Result<()> {

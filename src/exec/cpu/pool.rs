@@ -31,6 +31,10 @@ impl Pool {
         })
     }
 
+    pub(super) fn threads(&self) -> usize {
+        self.cursors.len()
+    }
+
     /// Calls `work(task, workspace)` once for each task. A thread takes its own share in order, so that it streams
     /// through memory, and then helps with the others'.
     pub(super) fn run(&mut self, tasks: usize, work: impl Fn(usize, &mut [f32]) + Sync) {

@@ -54,8 +54,8 @@ impl Strip<'_> {
         for row in (0..STRIP).step_by(S::LANES) {
             let tile = self.tile::<S>(row);
             with_decoder!(self.matrix.format, D,
-                floats => kernel!(simd, stream_floats::<S, D>(simd, tile, self.input.floats.view(), row, sums)),
-                integers => kernel!(simd, stream_integers::<S, D>(simd, tile, self.input.quantized.view(), row, sums))
+                floats => kernel!(simd, stream_floats::<S, D>(simd, tile, (&self.input.floats.view()[self.tokens.start..], self.input.tokens), row, sums)),
+                integers => kernel!(simd, stream_integers::<S, D>(simd, tile, (&self.input.quantized.view()[self.tokens.start..], self.input.tokens), row, sums))
             );
         }
     }
@@ -224,13 +224,13 @@ pub(super) fn add_outer<S: Simd, const R: usize, const T: usize>(
 fn stream_integers<S: Simd, D: IntegerDecoder>(
     simd: S,
     tile: &[u8],
-    input: &[[Quantized; GROUPS]],
+    (input, stride): (&[[Quantized; GROUPS]], usize),
     row: usize,
     sums: &mut [Sums],
 ) {
     let (size, halves) = const { (chunk_bytes::<S>(D::FORMAT), has_halves(D::FORMAT)) };
     assert!(row <= STRIP - S::LANES);
-    for (chunk, input) in tile.chunks(size).zip(input.chunks_exact(sums.len())) {
+    for (chunk, input) in tile.chunks(size).zip(input.chunks(stride)) {
         each_group::<S, D>(
             simd,
             chunk,
@@ -251,12 +251,12 @@ fn stream_integers<S: Simd, D: IntegerDecoder>(
 fn stream_floats<S: Simd, D: FloatDecoder>(
     simd: S,
     tile: &[u8],
-    input: &[[f32; CHUNK]],
+    (input, stride): (&[[f32; CHUNK]], usize),
     row: usize,
     sums: &mut [Sums],
 ) {
     let (fields, size) = const { (D::FORMAT.spec().fields, S::LANES * D::FORMAT.block_bytes()) };
-    for (chunk, input) in tile.chunks(GROUPS * size).zip(input.chunks_exact(sums.len())) {
+    for (chunk, input) in tile.chunks(GROUPS * size).zip(input.chunks(stride)) {
         for (g, bytes) in chunk.chunks_exact(size).enumerate() {
             prefetch(simd, bytes.as_ptr().wrapping_add(AHEAD), size);
             for (input, sums) in input.iter().zip(&mut *sums) {
