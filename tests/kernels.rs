@@ -1,6 +1,6 @@
 //! The doctor's cases on this machine's best adapter.
 //!
-//! Plain runs take every fifth case; `SNUGFIT_FULL=1` takes all, and `SNUGFIT_CASES=TEXT` those whose names match.
+//! Plain runs take every fifth case; `SNUGFIT_FULL=1` takes all, and `SNUGFIT_CASES=A,B` those named so.
 
 use pollster::block_on;
 use snugfit::{Device, doctor};
@@ -14,7 +14,9 @@ fn check(variant: &str) {
     let is_floor = variant == "floor";
     let chosen = cases.iter().step_by(stride).filter(|case| case.name().starts_with("floor") == is_floor);
     let mut failures = Vec::new();
-    for case in chosen.filter(|case| filter.as_ref().is_none_or(|text| case.name().contains(text))) {
+    for case in chosen
+        .filter(|case| filter.as_ref().is_none_or(|texts| texts.split(',').any(|text| case.name().contains(text))))
+    {
         let verdict = block_on(case.run(&device));
         println!("{}: {verdict:?}", case.name());
         if !verdict.is_ok_and(|verdict| verdict.passed()) {
