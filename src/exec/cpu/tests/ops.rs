@@ -1,36 +1,12 @@
-//! One op at a time.
+//! Lookups, products and the ops on rows.
 
-use super::reference::{Draft, Reference};
 use super::*;
-use crate::graph::{Activation, Heads};
+use crate::graph::{Activation, Blend, Columns, Gate, GroupNorm, Index};
 use crate::quant::{Format, GROUP};
 use crate::simd::{Floats, MAX_LANES};
 
-/// Runs tokens `0..count` as a prompt and then as decode steps, and holds the head's input against the reference.
-fn check(model: &Model, count: usize, tolerance: f64, what: &str) {
-    let (value, mut reference) = (model.graph.head.input, Reference::new(model));
-    let tokens: Vec<u32> = (0..count as u32).collect();
-    let mut expected = Vec::new();
-    for &token in &tokens {
-        reference.push(token, token as usize);
-        expected.push(reference.values[value.0].clone());
-    }
-    let pages: Vec<u32> = (0..count.div_ceil(PAGE) as u32).rev().collect();
-    for level in Level::all() {
-        for (role, batch) in [(Role::Prefill, count), (Role::Decode, 5)] {
-            let mut executor =
-                load(level, model, Sizes { batch, pages: pages.len(), window_pages: 8, slots: 2, threads: 2 });
-            for tokens in tokens.chunks(batch) {
-                executor.run(&step(role, tokens, tokens[0] as usize, &pages)).unwrap();
-                for (row, &token) in executor.value(value, tokens.len()).chunks(model.graph.widths[value.0]).zip(tokens)
-                {
-                    let error = error(row, &expected[token as usize]);
-                    assert!(error <= tolerance, "{what}, {}, {role:?}, token {token}: {error:e}", level.name());
-                }
-            }
-        }
-    }
-}
+const ACTIVATIONS: [Activation; 5] =
+    [Activation::Silu, Activation::Gelu, Activation::GeluErf, Activation::Sigmoid, Activation::ReluSquared];
 
 /// Embeds rows that 8 bits hold exactly, up to 70,000 in size, so that products with them need no tolerance for it.
 fn exact_input(draft: &mut Draft, tokens: usize, cols: usize) -> ValueId {
@@ -92,59 +68,78 @@ fn norms_gates_and_residuals_hold_over_several_blocks_of_tokens() {
 }
 
 #[test]
-fn gates_stay_right_at_ten_thousand() {
-    for activation in [Activation::Silu, Activation::Gelu] {
+fn gates_are_right_up_to_ten_thousand() {
+    let activations = ACTIVATIONS.into_iter().chain([Activation::ClampedSilu]);
+    for (activation, deviation) in activations.flat_map(|each| [(each, 5.0), (each, 1e4)]) {
         let mut draft = Draft::new(3);
-        let table = draft.random(Format::F32, [9, 32], 1e4);
-        let input = draft.builder.embed(table);
+        let input = draft.input([9, 32], deviation);
         let matrices = [(); 2].map(|()| draft.matrix(Format::F32, [36, 32], false));
         let output = draft.builder.gated_linear(input, None, matrices, activation);
-        check(&draft.finish(output, 36), 9, 1e-5, &format!("{activation:?}"));
-    }
-}
-
-fn attention(heads: Heads, tokens: usize, deviation: f32, rope: impl FnOnce(&mut Draft) -> Rope) -> Model {
-    let mut draft = Draft::new(heads.size as u64);
-    let table = draft.random(Format::F32, [tokens, (heads.heads + 2 * heads.kv_heads) * heads.size], deviation);
-    let (qkv, rope) = (draft.builder.embed(table), rope(&mut draft));
-    let output = draft.builder.attention(qkv, heads, rope, 2.0 / deviation.powi(2) / (heads.size as f32).sqrt());
-    draft.finish(output, heads.heads * heads.size)
-}
-
-#[test]
-fn attention_takes_any_group_and_head_size() {
-    let shapes = [(7, 1, 8, 1100), (9, 3, 64, 140), (4, 2, 80, 70), (2, 2, 24, 200), (50, 1, 16, 9), (4, 1, 256, 66)];
-    let sizes = (8..=256).step_by(8).map(|size| (2, 1, size, 5));
-    for (heads, kv_heads, size, tokens) in shapes.into_iter().chain(sizes) {
-        let heads = Heads { heads, kv_heads, size, window: None };
-        let model = attention(heads, tokens, 1.0, |draft| match kv_heads {
-            1 => rope(Pairs::Adjacent, size / 2),
-            _ => Rope { divisors: Some(draft.vector(size / 4)), magnitude: 1.2, ..rope(Pairs::Halves, size / 4) },
-        });
-        // A key that rounds to the other f16 in f32 than in f64 sets the tolerance.
-        check(&model, tokens, 1e-3, &format!("{heads:?}"));
+        check(&draft.finish(output, 36), 9, 1e-5, &format!("{activation:?} at {deviation}"));
     }
 }
 
 #[test]
-fn the_cache_saturates() {
-    let model = attention(Heads { heads: 2, kv_heads: 1, size: 16, window: None }, 20, 7e4, |_| rope(Pairs::Halves, 8));
-    check(&model, 20, 1e-3, "keys and values past f16");
+fn every_activation_follows_a_padded_product() {
+    for (activation, deviation) in ACTIVATIONS.into_iter().flat_map(|each| [(each, 2.0), (each, 1e4)]) {
+        let mut draft = Draft::new(3);
+        let (input, output) = (draft.input([9, 32], deviation), draft.builder.value(38));
+        let matrices = [37, 1].map(|rows| draft.matrix(Format::F32, [rows, 32], true)).to_vec();
+        draft.builder.push(Op::Linear { input, norm: None, matrices, then: Then::Activate(activation), output });
+        check(&draft.finish(output, 40), 9, 1e-5, &format!("{activation:?} at {deviation}"));
+    }
 }
 
 #[test]
-fn angles_are_exact_at_position_one_million() {
-    const POSITION: usize = 1_000_000;
-    let mut model =
-        attention(Heads { heads: 1, kv_heads: 1, size: 64, window: None }, 1, 1.0, |_| rope(Pairs::Halves, 32));
-    let mut reference = Reference::new(&model);
-    reference.push(0, POSITION);
-    let expected = reference.values[0][..64].to_vec();
-    model.graph.ops.pop();
-    model.graph.head.input = ValueId(0);
-    let mut executor = load(Level::best(), &model, Sizes { batch: 1, pages: 1, window_pages: 8, slots: 2, threads: 1 });
-    executor.run(&step(Role::Decode, &[0], POSITION, &vec![0; POSITION / PAGE + 1])).unwrap();
-    assert!(error(&executor.value(ValueId(0), 1)[..64], &expected) < 2e-7);
+fn embeddings_add_up() {
+    let mut draft = Draft::new(6);
+    let output = draft.builder.value(32);
+    for (index, scale) in [(Index::Token, 3.0), (Index::Position, 1.0), (Index::First, 0.5)] {
+        let table = draft.random(Format::Q8_0, [20, 32], 1.0);
+        draft.builder.push(Op::Embed { table, index, scale, residual: index != Index::Token, output });
+    }
+    let model = draft.finish(output, 32);
+    check(&model, 20, 1e-6, "three tables");
+    let past = load(Level::best(), &model, sizes(1)).run(&step(Role::Prefill, &[0], 20, &[0]));
+    assert!(past.unwrap_err().to_string().starts_with("position 20 is past"));
+}
+
+#[test]
+fn a_blend_takes_any_of_its_parts() {
+    for seed in 0..150 {
+        let (mut draft, mut rng) = (Draft::new(seed), fastrand::Rng::with_seed(seed));
+        let (size, groups) = ([4, 20, 128][rng.usize(..3)], rng.usize(1..4));
+        let (count, deviation) = (size * groups, [1.0, 1e4][rng.usize(..2)]);
+        let (input, gates) = (draft.input([11, count + 8], deviation), draft.input([11, count + 8], 3.0));
+        let (residual, len) = (rng.bool(), if rng.bool() { size } else { count });
+        let output = if residual { draft.input([11, count], 1.0) } else { draft.builder.value(count) };
+        let bias = rng.bool().then(|| draft.vector(len));
+        let norm = rng.bool().then(|| GroupNorm { size, weight: draft.vector(len), bias, epsilon: 1e-5 });
+        let (first, gated) = if rng.bool() { (3, 1) } else { (8, count) };
+        let columns = Columns { value: gates, first, count: gated };
+        let activation = [Activation::Silu, Activation::Gelu, Activation::Sigmoid][rng.usize(..3)];
+        let gate = rng.bool().then(|| Gate { columns, activation, before_norm: rng.bool() });
+        let (input, factor) = (Columns { value: input, first: 4, count }, rng.bool().then(|| draft.vector(1)));
+        let op = Blend { input, norm, gate, residual, scale: 0.7, factor, output };
+        draft.builder.push(Op::Blend(op));
+        check(&draft.finish(output, count), 11, 1e-5, &format!("{op:?}"));
+    }
+}
+
+#[test]
+fn the_head_caps_its_logits() {
+    for deviation in [20.0, 1e4] {
+        let mut draft = Draft::new(7);
+        let (input, matrix) = (draft.input([1, 32], deviation), draft.matrix(Format::F32, [101, 32], true));
+        let model = draft.finish_with(Head { input, norm: None, matrix, cap: Some(30.0) });
+        let expected = Reference::new(&model, &[0], 0).logits();
+        for level in Level::all() {
+            let (mut executor, mut logits) = (load(level, &model, sizes(1)), [0.0; 101]);
+            executor.run(&step(Role::Decode, &[0], 0, &[0])).unwrap();
+            executor.logits(&[0], &mut logits).unwrap();
+            assert!(error(&logits, &expected) < 1e-5, "{} at {deviation}", level.name());
+        }
+    }
 }
 
 #[test]

@@ -2,15 +2,15 @@
 
 use fastrand::Rng;
 
-use super::reference::{Draft, Reference};
+use super::mixers::{experts, recurrence};
 use super::*;
-use crate::graph::{Activation, Heads};
-use crate::plan::host::footprint;
+use crate::graph::{Activation, Heads, Memories};
+use crate::plan::host::{Footprint, footprint};
 use crate::quant::Format;
 use crate::step::{Draw, Sampling};
 
 const VOCABULARY: usize = 101;
-const SIZES: Sizes = Sizes { batch: 200, pages: 8, window_pages: 8, slots: 2, threads: 2 };
+const SIZES: Sizes = Sizes { batch: 200, pages: 8, window_pages: 8, slots: 3, threads: 2 };
 
 /// Two llama layers under a tied table.
 fn llama(format: Format) -> Model {
@@ -30,6 +30,27 @@ fn llama(format: Format) -> Model {
     }
     let norm = draft.norm(64);
     draft.finish_with(Head { input: stream, norm, matrix: Matrix { weight: table, bias: None }, cap: None })
+}
+
+/// A layer of each other kind: a window, both recurrences and experts.
+fn hybrid(format: Format) -> Model {
+    let (mut draft, heads) = (Draft::new(9), Heads { heads: 2, kv_heads: 1, size: 32, window: Some(70) });
+    let shape = Memories { heads: 2, key_heads: 1, tiled: true, key_size: 16, value_size: 32 };
+    let stream = draft.input([VOCABULARY, 64], 1.0);
+    for delta in [None, Some(true), Some(false)] {
+        let (norm, wide) = (draft.norm(64), draft.matrix(format, [128, 64], false));
+        let wide = draft.builder.linear(stream, norm, &[wide]);
+        let mixed = match delta {
+            None => draft.builder.attention(wide, heads, rope(Pairs::Halves, 8), 0.2),
+            Some(delta) => recurrence(&mut draft, [wide, wide], shape, delta),
+        };
+        let out = draft.matrix(format, [64, 64], false);
+        draft.builder.add_linear(stream, mixed, out);
+    }
+    let op = experts(&mut draft, format, [stream, stream], [8, 3], [64, 32], true);
+    draft.builder.push(Op::Experts(op));
+    let matrix = draft.matrix(format, [VOCABULARY, 64], false);
+    draft.finish_with(Head { input: stream, norm: None, matrix, cap: None })
 }
 
 fn prompt(seed: u64, len: usize) -> Vec<u32> {
@@ -53,8 +74,7 @@ fn greedy(cell: u32) -> Draw {
 fn logits_match_the_reference() {
     for (format, tolerance) in [(Format::BF16, 5e-4), (Format::Q4_0, 3e-2)] {
         let (model, tokens) = (llama(format), prompt(1, 75));
-        let mut reference = Reference::new(&model);
-        let expected: Vec<f64> = tokens.iter().zip(0..).flat_map(|(&token, at)| reference.push(token, at)).collect();
+        let expected = Reference::new(&model, &tokens, 0).logits();
         for level in Level::all() {
             let mut executor = load(level, &model, SIZES);
             for (role, range) in [(Role::Prefill, 0..70), (Role::Decode, 70..75)] {
@@ -70,16 +90,19 @@ fn logits_match_the_reference() {
 #[test]
 fn a_token_does_not_depend_on_its_batch_its_neighbours_or_the_threads() {
     let (tokens, other) = (prompt(2, 200), prompt(3, 200));
-    for (format, level) in Level::all().flat_map(|level| [(Format::F16, level), (Format::Q5_1, level)]) {
-        let model = llama(format);
+    let models = [Format::F16, Format::Q5_1].map(|format| [(format, llama(format)), (format, hybrid(format))]);
+    for ((format, model), level) in
+        models.iter().flatten().flat_map(|model| Level::all().map(move |level| (model, level)))
+    {
         for (role, batches) in [(Role::Prefill, [200, 1, 13]), (Role::Decode, [8, 1, 3])] {
             // The larger of the later batches shares its steps with another sequence.
             let run = |batch: usize, threads: usize, shared: bool| {
-                let (mut executor, mut bits) = (load(level, &model, Sizes { threads, ..SIZES }), Vec::new());
+                let (mut executor, mut bits) = (load(level, model, Sizes { threads, ..SIZES }), Vec::new());
                 for (index, own) in tokens.chunks(batch).enumerate() {
                     let (mut step, position) = (Step { role, ..Step::default() }, index * batch);
                     if shared {
                         step.push_run(other[2 * index..][..2].iter().copied().map(Token::Known), 2 * index, &[4, 6, 5]);
+                        step.seat_run(Slots { source: 2, destination: 2 }, &[]);
                     }
                     let first = step.tokens.len();
                     step.push_run(own.iter().copied().map(Token::Known), position, &[3, 0, 7, 1]);
@@ -93,6 +116,19 @@ fn a_token_does_not_depend_on_its_batch_its_neighbours_or_the_threads() {
             assert!(alone == run(batches[2], 3, true), "{format}, {}, {role:?}, shared", level.name());
         }
     }
+}
+
+#[test]
+fn a_checkpoint_outlives_the_run_that_left_it() {
+    let (mut executor, tokens) = (load(Level::best(), &hybrid(Format::F16), SIZES), prompt(4, 30));
+    executor.run(&step(Role::Prefill, &tokens[..20], 0, &[0])).unwrap();
+    let [first, again] = [1, 2].map(|destination| {
+        let mut step = step(Role::Prefill, &tokens[20..], 20, &[0]);
+        step.seat_run(Slots { source: 0, destination }, &[]);
+        executor.run(&step).unwrap();
+        logits(&mut executor, 0..10)
+    });
+    assert_eq!(first, again);
 }
 
 #[test]
@@ -137,10 +173,13 @@ fn an_unknown_token_is_an_error() {
 
 #[test]
 fn the_footprint_is_what_is_allocated() {
-    let model = llama(Format::Q4_0);
-    let planned = footprint(&model.graph, SIZES);
-    assert_eq!(load(Level::best(), &model, SIZES).allocated(), planned.weights + planned.cache + planned.scratch);
-    assert_eq!(footprint(&model.graph, Sizes { pages: 100_000, ..SIZES }).scratch, planned.scratch);
+    for model in [llama(Format::Q4_0), hybrid(Format::Q4_0), hybrid(Format::F16)] {
+        let Footprint { weights, cache, state, scratch } = footprint(&model.graph, SIZES);
+        assert_eq!(load(Level::best(), &model, SIZES).allocated(), weights + cache + state + scratch);
+        let long = footprint(&model.graph, Sizes { pages: 100_000, ..SIZES });
+        assert_eq!((long.scratch, long.state), (scratch, state));
+        assert_eq!(long.cache == cache, model.graph.window().is_some());
+    }
 }
 
 #[test]
