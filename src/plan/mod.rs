@@ -214,9 +214,9 @@ impl Planner<'_> {
     fn attempt(self, context: usize, batch: usize) -> Result<Attempt> {
         let (graph, profile, sizes) = (self.graph, self.profile, Sizes::new(self.graph, self.options, context, batch));
         if profile.kind == Kind::Cpu {
-            let host::Footprint { weights, cache, scratch, .. } = host::footprint(graph, sizes.on_host());
-            let (total, budget) = (weights + cache + scratch, self.options.memory.or(profile.host_memory));
-            let host = HostMemory { weights, cache, state: 0, scratch, total, budget };
+            let host::Footprint { weights, cache, state, scratch } = host::footprint(graph, sizes.on_host());
+            let (total, budget) = (weights + cache + state + scratch, self.options.memory.or(profile.host_memory));
+            let host = HostMemory { weights, cache, state, scratch, total, budget };
             return Ok(Attempt { sizes, device: DeviceMemory::default(), host, layout: None });
         }
         let mut graph = graph.clone();

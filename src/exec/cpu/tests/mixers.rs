@@ -75,7 +75,7 @@ fn a_convolution_reaches_across_steps() {
 
 #[test]
 fn both_rules_take_any_shape_and_any_rate() {
-    let shapes = [(1, 1, 16, 4), (6, 2, 32, 20), (4, 2, 128, 64), (3, 3, 48, 44), (2, 1, 256, 128)];
+    let shapes = [(4, 4, 16, 4), (6, 2, 32, 20), (4, 2, 128, 64), (3, 3, 48, 44), (2, 1, 256, 128)];
     for (heads, key_heads, key_size, value_size) in shapes {
         for (delta, tiled, deviation) in
             [(true, true, 1.0), (true, false, 1e4), (false, false, 1.0), (false, true, 1e4)]
