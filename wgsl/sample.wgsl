@@ -197,14 +197,11 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     }
     if by_mass {
         // The masses must sum to less than 2^32. A shortlist has no fixed order, so it goes by its length instead.
-        var total = f32(SHORTLIST);
-        if source.kind == ALL {
-            var own = 0.0;
-            for (var i = thread.index; i < source.count; i += THREADS) {
-                own += exp(-bitcast<f32>(candidate(source, i).gap));
-            }
-            total = workgroup_sum(thread, vec4f(own)).x;
+        var own = 0.0;
+        for (var i = thread.index; source.kind == ALL && i < source.count; i += THREADS) {
+            own += exp(-bitcast<f32>(candidate(source, i).gap));
         }
+        let total = select(f32(SHORTLIST), workgroup_sum(thread, vec4f(own)).x, source.kind == ALL);
         bound = select_gap(thread.index, source, bound, 0x1p31f / total, 0, draw.top_p);
     }
     bound = min(bound, min_p_gap);
