@@ -44,6 +44,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// Whether there are 32 vector registers rather than 16.
     const ROOMY: bool;
+    /// Whether each operation is about one instruction.
+    const INTRINSICS: bool = true;
     /// What [`Self::dot`] adds to each weight under [`Bytes::Signed`].
     const SIGNED_BIAS: u8 = 0;
     type U: Copy;

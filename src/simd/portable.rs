@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 
 use super::{Bytes, Simd};
@@ -19,15 +20,10 @@ macro_rules! lanewise {
     )*};
 }
 
-#[inline(always)]
-fn dot(sum: u32, weights: u32, activations: u32) -> u32 {
-    let byte = |word: u32, at: u32| i32::from((word >> (8 * at)) as i8);
-    (0..4).fold(sum, |sum, at| sum.wrapping_add_signed(byte(weights, at) * byte(activations, at)))
-}
-
 impl<const N: usize> Simd for Portable<N> {
     const LANES: usize = N;
     const ROOMY: bool = false;
+    const INTRINSICS: bool = false;
     type U = [u32; N];
     type F = [f32; N];
 
@@ -44,7 +40,6 @@ impl<const N: usize> Simd for Portable<N> {
         fn shl(a: Self::U, bits: u32) -> Self::U = |i| a[i] << bits;
         fn shr(a: Self::U, bits: u32) -> Self::U = |i| a[i] >> bits;
         fn wrapping_mul(a: Self::U, b: Self::U) -> Self::U = |i| a[i].wrapping_mul(b[i]);
-        fn dot(_range: Bytes, sums: Self::U, w: Self::U, x: Self::U) -> Self::U = |i| dot(sums[i], w[i], x[i]);
         fn convert(a: Self::U) -> Self::F = |i| a[i] as i32 as f32;
         fn as_floats(a: Self::U) -> Self::F = |i| f32::from_bits(a[i]);
         fn as_words(a: Self::F) -> Self::U = |i| a[i].to_bits();
@@ -57,6 +52,17 @@ impl<const N: usize> Simd for Portable<N> {
         fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F = |i| a[i] * b[i] + c[i];
         fn max(a: Self::F, b: Self::F) -> Self::F = |i| if a[i] > b[i] { a[i] } else { b[i] };
         fn min(a: Self::F, b: Self::F) -> Self::F = |i| if a[i] < b[i] { a[i] } else { b[i] };
+    }
+
+    /// In 16-bit halves, which hold two products of -128 and 127, and which every vector unit multiplies.
+    #[inline(always)]
+    fn dot(self, _range: Bytes, sums: Self::U, weights: Self::U, activations: Self::U) -> Self::U {
+        let mut pairs = [0i32; N];
+        let (w, x): (&[i16], &[i16]) = (cast_slice(&weights), cast_slice(&activations));
+        for (i, pair) in cast_slice_mut::<_, i16>(&mut pairs).iter_mut().enumerate() {
+            *pair = (w[i] >> 8).wrapping_mul(x[i] >> 8).wrapping_add((w[i] << 8 >> 8).wrapping_mul(x[i] << 8 >> 8));
+        }
+        from_fn(|i| sums[i].wrapping_add_signed((pairs[i] >> 16) + (pairs[i] << 16 >> 16)))
     }
 
     #[inline(always)]

@@ -179,7 +179,7 @@ impl Task<'_> {
                 0..size,
                 #[inline(always)]
                 |i| page.load(simd, i * PAGE + key),
-                queries,
+                &queries,
                 &mut sums,
             );
             for t in 0..T {
@@ -198,8 +198,7 @@ impl Task<'_> {
         values.add::<S, R, T>(simd, 0..seen[0], &scores, states);
         for t in 1..T {
             if seen[t] > seen[0] {
-                let (scores, states) = (std::array::from_ref(&scores[t]), &mut states[t * state..]);
-                kernel!(simd, values.add::<S, R, 1>(simd, seen[0]..seen[t], scores, states));
+                values.add_alone::<S, R>(simd, seen[0]..seen[t], &scores[t], &mut states[t * state..]);
             }
         }
     }
@@ -264,6 +263,11 @@ struct Values<'a> {
 }
 
 impl Values<'_> {
+    /// For the keys that earlier queries must not touch, even with a weight of zero.
+    fn add_alone<S: Simd, const R: usize>(self, simd: S, keys: Range<usize>, weights: &[f32; PAGE], state: &mut [f32]) {
+        kernel!(simd, self.add::<S, R, 1>(simd, keys, std::array::from_ref(weights), state));
+    }
+
     /// Adds the weighted values of `keys` to `T` states.
     #[inline(always)]
     fn add<S: Simd, const R: usize, const T: usize>(
@@ -300,7 +304,6 @@ impl Values<'_> {
                 sums[t][r] = Floats::load(simd, &state[r * S::LANES..]);
             }
         }
-        let weights = weights.each_ref().map(|weights| &weights[..]);
         add_outer(
             simd,
             keys,

@@ -79,25 +79,32 @@ impl Target<'_> {
             // A sum that overflowed must not pass for a row of zeros.
             scale = if scale == 0.0 { f32::NAN } else { scale };
         }
+        let mut spare = [0.0; CHUNK];
         for (chunk, values) in row.chunks(CHUNK).enumerate() {
-            let mut normed = [0.0; CHUNK];
-            match self.norm {
-                None => normed[..values.len()].copy_from_slice(values),
+            let at = chunk * self.tokens + token;
+            // SAFETY: one task has this token.
+            let floats = self.floats.as_ref().map(|floats| unsafe { &mut floats.part(at, 1)[0] });
+            let (normed, padding) = floats.unwrap_or(&mut spare).split_at_mut(values.len());
+            if self.floats.is_some() {
+                padding.fill(0.0);
+            }
+            let values = match self.norm {
                 Some((weights, _)) => {
                     for ((out, value), weight) in normed.iter_mut().zip(values).zip(&weights[chunk * CHUNK..]) {
                         *out = value * scale * weight;
                     }
+                    normed
                 }
-            }
-            let at = chunk * self.tokens + token;
-            if let Some(floats) = &self.floats {
-                // SAFETY: one task has this token.
-                unsafe { floats.part(at, 1)[0] = normed };
-            }
+                None if self.floats.is_some() => {
+                    normed.copy_from_slice(values);
+                    values
+                }
+                None => values,
+            };
             if let Some(quantized) = &self.quantized {
                 // SAFETY: as above.
                 let groups = unsafe { &mut quantized.part(at, 1)[0] };
-                for (out, values) in groups.iter_mut().zip(normed[..values.len()].as_chunks().0) {
+                for (out, values) in groups.iter_mut().zip(values.as_chunks().0) {
                     *out = quantize(simd, values);
                 }
             }
@@ -131,7 +138,8 @@ fn quantize<S: Simd>(simd: S, values: &[f32; GROUP]) -> Quantized {
     let (mut q, mut half_sums) = ([0; 8], [0.0; 2]);
     for half in 0..2 {
         let mut sums = zero;
-        for at in (16 * half..16 * (half + 1)).step_by(S::LANES) {
+        for vector in 0..16 / S::LANES {
+            let at = 16 * half + vector * S::LANES;
             let rounded = Floats::load(simd, &values[at..]) * scale.recip() + ROUND;
             rounded.words().store_low_bytes(&mut bytemuck::cast_slice_mut(&mut q)[at..]);
             sums = sums + (rounded - ROUND);

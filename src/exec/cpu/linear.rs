@@ -6,7 +6,7 @@ use super::input::Input;
 use super::load::{Loaded, Tiles};
 use super::memory::Divided;
 use super::pool::Pool;
-use super::product::{Strip, Sums};
+use super::product::{Strip, Sums, prefetch};
 use crate::graph::{Activation, Graph, Matrix};
 use crate::plan::host::{STRIP, TASK_TOKENS, TOKEN_STEP};
 use crate::simd::{Floats, Level, Simd, with_simd};
@@ -87,7 +87,9 @@ struct Output<'a> {
 
 impl Output<'_> {
     fn put(&self, level: Level, columns: Range<usize>, tokens: Range<usize>, sums: &[Sums]) {
-        with_simd!(level, _simd => for (token, sums) in tokens.zip(sums) {
+        with_simd!(level, simd => for (token, sums) in tokens.zip(sums) {
+            // Tokens lie too far apart for the processor to see this coming.
+            prefetch(simd, self.values.address((token + 16) * self.width + columns.start), size_of::<Sums>());
             // SAFETY: one task has these columns of these tokens.
             let out = unsafe { self.values.part(token * self.width + columns.start, columns.len()) };
             match (<&mut Sums>::try_from(&mut *out), self.residual) {

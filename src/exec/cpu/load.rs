@@ -50,6 +50,7 @@ impl Piece<'_> {
                 rows.chunks_exact(row_bytes).enumerate().for_each(|(lane, row)| tiling.place(format, row, lane, tile));
             }
         });
+        weights.release(self.weight, self.rows.clone());
     }
 
     fn file_bytes(&self) -> u64 {

@@ -7,6 +7,7 @@ use super::memory::Memory;
 use super::pool::Pool;
 use crate::error::Result;
 use crate::simd::{Level, Simd, Words, with_simd};
+use crate::step::mix;
 
 /// The physical cores, or fewer where the process is limited to fewer.
 pub(crate) fn default_threads() -> usize {
@@ -18,7 +19,10 @@ pub(crate) fn default_threads() -> usize {
 pub(crate) fn bandwidth(threads: usize) -> Result<f64> {
     let (level, mut memory) = (Level::best(), Memory::new(512 << 20)?);
     let mut pool = Pool::new(threads, Memory::default())?;
-    pool.touch(&mut memory);
+    // Pages of zeros may be merged or compressed.
+    pool.run_on(memory.view_mut::<u32>(), 1 << 18, |index, piece, _| {
+        piece.iter_mut().zip((index as u32) << 18..).for_each(|(word, at)| *word = mix(at));
+    });
     let pass = |_| {
         let start = Instant::now();
         pool.run_on(memory.view_mut(), 1 << 20, |_, piece, _| with_simd!(level, simd => read(simd, piece)));

@@ -106,6 +106,11 @@ impl<'a, T> Divided<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// Where an element is or would be, for prefetching.
+    pub(super) fn address(&self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index).cast()
+    }
+
     /// # Safety
     /// No other part that overlaps this one may be in use while it is.
     #[inline(always)]

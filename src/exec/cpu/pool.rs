@@ -47,8 +47,10 @@ impl Pool {
             let workspace = unsafe { workspaces.part(thread * size, size) };
             for share in (thread..cursors.len()).chain(0..thread) {
                 let (cursor, end) = (&cursors[share].0, start(share + 1));
-                while let Ok(task) = cursor.try_update(Relaxed, Relaxed, |task| (task < end).then_some(task + 1)) {
-                    work(task, workspace);
+                // Claims shrink towards the end: few of them are needed, yet threads finish together.
+                let claim = |first: usize| first + (end - first).div_ceil(8);
+                while let Ok(first) = cursor.try_update(Relaxed, Relaxed, |first| (first < end).then(|| claim(first))) {
+                    (first..claim(first)).for_each(|task| work(task, workspace));
                 }
             }
         };

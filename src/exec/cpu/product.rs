@@ -4,6 +4,7 @@
 //! first cache, and sweeps the tokens over it with a kernel that knows no format. Either way a token's sums are made
 //! in an order that depends on nothing else.
 
+use std::array::{from_mut, from_ref};
 use std::ops::Range;
 
 use super::input::{GROUPS, Input, Quantized};
@@ -12,10 +13,10 @@ use crate::plan::host::{CHUNK, STRIP, TOKEN_STEP};
 use crate::quant::decoders::{FloatDecoder, IntegerDecoder, with_decoder};
 use crate::quant::{Format, GROUP, Group, Tiled};
 use crate::simd::{Bytes, Floats, Simd, Words, kernel};
-use crate::step::Role;
+use crate::step::{Role, WIDTH};
 
 /// How far ahead of the weights that are being read memory is asked for, in bytes.
-pub(super) const AHEAD: usize = 4096;
+pub(super) const AHEAD: usize = 8192;
 /// Tiles in a panel.
 const TILES: usize = 2;
 
@@ -43,28 +44,104 @@ impl Strip<'_> {
     }
 
     /// The tile that starts at `row` of the strip.
-    fn tile<S: Simd>(&self, row: usize) -> &[u8] {
-        let Tiles { format, cols, bytes, .. } = self.matrix;
+    #[inline(always)]
+    fn tile<S: Simd>(&self, format: Format, row: usize) -> &[u8] {
+        let Tiles { cols, bytes, .. } = self.matrix;
         let row_bytes = cols.div_ceil(format.spec().block) * format.block_bytes();
         &bytes[(self.index * STRIP + row) * row_bytes..][..S::LANES * row_bytes]
     }
 
     fn stream<S: Simd>(&self, simd: S, sums: &mut [Sums]) {
-        sums.fill([0.0; STRIP]);
+        with_decoder!(self.matrix.format, D,
+            floats => kernel!(simd, self.stream_floats::<S, D>(simd, sums)),
+            integers => kernel!(simd, self.stream_integers::<S, D>(simd, sums))
+        );
+    }
+
+    /// Calls `add` with each chunk of each tile, that chunk of every token, and the tile's sum for every token.
+    #[inline(always)]
+    fn each_chunk<S: Simd, X>(
+        &self,
+        simd: S,
+        (format, input): (Format, &[X]),
+        sums: &mut [Sums],
+        add: impl Fn(&[u8], &[X], &mut [Floats<S>]),
+    ) {
+        let tokens = sums.len();
         for row in (0..STRIP).step_by(S::LANES) {
-            let tile = self.tile::<S>(row);
-            with_decoder!(self.matrix.format, D,
-                floats => kernel!(simd, stream_floats::<S, D>(simd, tile, self.input.floats.view(), row, sums)),
-                integers => kernel!(simd, stream_integers::<S, D>(simd, tile, self.input.quantized.view(), row, sums))
-            );
+            // Sums that nothing else can point to let the compiler keep what a block's groups share.
+            let mut own = [Floats::splat(simd, 0.0); WIDTH];
+            for (index, chunk) in self.tile::<S>(format, row).chunks(chunk_bytes::<S>(format)).enumerate() {
+                add(chunk, &input[index * tokens..][..tokens], &mut own[..tokens]);
+            }
+            for (own, sums) in own.iter().zip(&mut *sums) {
+                own.store(&mut sums[row..]);
+            }
         }
+    }
+
+    #[inline(always)]
+    fn stream_integers<S: Simd, D: IntegerDecoder>(&self, simd: S, sums: &mut [Sums]) {
+        let (size, halves) = const { (chunk_bytes::<S>(D::FORMAT) / GROUPS, has_halves(D::FORMAT)) };
+        self.each_chunk(
+            simd,
+            (D::FORMAT, self.input.quantized.view()),
+            sums,
+            #[inline(always)]
+            |chunk, input, sums| {
+                each_group::<S, D>(
+                    simd,
+                    chunk,
+                    #[inline(always)]
+                    |g, group| {
+                        prefetch(simd, chunk.as_ptr().wrapping_add(AHEAD + g * size), size);
+                        for (input, sum) in input.iter().zip(&mut *sums) {
+                            add_group(
+                                simd,
+                                (D::RANGE, halves),
+                                &[group],
+                                (from_ref(input), g % GROUPS),
+                                from_mut(from_mut(sum)),
+                            );
+                        }
+                    },
+                );
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn stream_floats<S: Simd, D: FloatDecoder>(&self, simd: S, sums: &mut [Sums]) {
+        let (fields, size) = const { (D::FORMAT.spec().fields, S::LANES * D::FORMAT.block_bytes()) };
+        let input = self.input.floats.view::<[[f32; GROUP]; GROUPS]>();
+        self.each_chunk(
+            simd,
+            (D::FORMAT, input),
+            sums,
+            #[inline(always)]
+            |chunk, input, sums| {
+                for (g, bytes) in (0..GROUPS).zip(chunk.chunks_exact(size)) {
+                    prefetch(simd, bytes.as_ptr().wrapping_add(AHEAD), size);
+                    for (input, sum) in input.iter().zip(&mut *sums) {
+                        let mut pair = [Floats::splat(simd, 0.0); 2];
+                        for p in 0..GROUP / 2 {
+                            let weights = D::pair(Tiled { simd, fields, bytes }, p);
+                            for i in 0..2 {
+                                pair[i] = weights[i].mul_add(Floats::splat(simd, input[g][2 * p + i]), pair[i]);
+                            }
+                        }
+                        *sum = *sum + (pair[0] + pair[1]);
+                    }
+                }
+            },
+        );
     }
 
     /// Each panel's first row in the strip, its chunk of each tile, and the index of its first token's input.
     fn panels<S: Simd>(&self) -> impl Iterator<Item = (usize, [&[u8]; TILES], usize)> {
-        let size = chunk_bytes::<S>(self.matrix.format);
+        let tile = |row| self.tile::<S>(self.matrix.format, row).chunks(chunk_bytes::<S>(self.matrix.format));
         (0..STRIP).step_by(TILES * S::LANES).flat_map(move |row| {
-            let chunks = self.tile::<S>(row).chunks(size).zip(self.tile::<S>(row + S::LANES).chunks(size));
+            let chunks = tile(row).zip(tile(row + S::LANES));
             chunks.enumerate().map(move |(chunk, (a, b))| (row, [a, b], chunk * self.input.tokens + self.tokens.start))
         })
     }
@@ -145,22 +222,27 @@ fn each_group<S: Simd, D: IntegerDecoder>(simd: S, chunk: &[u8], mut take: impl 
     let integers = const { D::FORMAT.spec().integers.expect("an integer format") };
     let zero = f32::from(integers.zero.unwrap_or(S::SIGNED_BIAS));
     for (index, bytes) in chunk.chunks_exact(size).enumerate() {
-        // Written out, so that every shift and offset in the decoder is a constant.
+        let block = Tiled { simd, fields: spec.fields, bytes };
         macro_rules! groups {
-            ($($g:literal)*) => {$(
-                if const { D::FORMAT.spec().block / GROUP > $g } {
-                    let mut group = D::group(Tiled { simd, fields: spec.fields, bytes }, $g);
-                    for half in 0..2 {
-                        if zero != 0.0 {
-                            let shift = group.scales[half] * -zero;
-                            group.offsets[half] = if integers.offsets { group.offsets[half] + shift } else { shift };
-                        }
+            ($($g:expr),*) => {{$(
+                let mut group = D::group(block, $g);
+                for half in 0..2 {
+                    if zero != 0.0 {
+                        let shift = group.scales[half] * -zero;
+                        group.offsets[half] = if integers.offsets { group.offsets[half] + shift } else { shift };
                     }
-                    take(index * (spec.block / GROUP) + $g, group);
                 }
-            )*};
+                take(index * (spec.block / GROUP) + $g, group);
+            )*}};
         }
-        groups!(0 1 2 3 4 5 6 7);
+        // Written out, every shift and offset in a decoder is a constant. Without intrinsics that is too much code.
+        if const { S::INTRINSICS && D::FORMAT.spec().block == CHUNK } {
+            groups!(0, 1, 2, 3, 4, 5, 6, 7);
+        } else {
+            for g in 0..spec.block / GROUP {
+                groups!(g);
+            }
+        }
     }
 }
 
@@ -202,72 +284,19 @@ pub(super) fn add_outer<S: Simd, const R: usize, const T: usize>(
     simd: S,
     range: Range<usize>,
     vectors: impl Fn(usize) -> [Floats<S>; R],
-    scalars: [&[f32]; T],
+    scalars: &[impl AsRef<[f32]>; T],
     sums: &mut [[Floats<S>; R]; T],
 ) {
     // Checked once, here, instead of in the loop.
     for scalars in scalars {
-        assert!(range.end <= scalars.len());
+        assert!(range.end <= scalars.as_ref().len());
     }
     for i in range {
         let vectors = vectors(i);
         for t in 0..T {
-            let scalar = Floats::splat(simd, scalars[t][i]);
+            let scalar = Floats::splat(simd, scalars[t].as_ref()[i]);
             for r in 0..R {
                 sums[t][r] = vectors[r].mul_add(scalar, sums[t][r]);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn stream_integers<S: Simd, D: IntegerDecoder>(
-    simd: S,
-    tile: &[u8],
-    input: &[[Quantized; GROUPS]],
-    row: usize,
-    sums: &mut [Sums],
-) {
-    let (size, halves) = const { (chunk_bytes::<S>(D::FORMAT), has_halves(D::FORMAT)) };
-    assert!(row <= STRIP - S::LANES);
-    for (chunk, input) in tile.chunks(size).zip(input.chunks_exact(sums.len())) {
-        each_group::<S, D>(
-            simd,
-            chunk,
-            #[inline(always)]
-            |g, group| {
-                prefetch(simd, chunk.as_ptr().wrapping_add(AHEAD + g * size / GROUPS), size / GROUPS);
-                for (input, sums) in input.iter().zip(&mut *sums) {
-                    let mut sum = [[Floats::load(simd, &sums[row..])]];
-                    add_group(simd, (D::RANGE, halves), &[group], (std::array::from_ref(input), g % GROUPS), &mut sum);
-                    sum[0][0].store(&mut sums[row..]);
-                }
-            },
-        );
-    }
-}
-
-#[inline(always)]
-fn stream_floats<S: Simd, D: FloatDecoder>(
-    simd: S,
-    tile: &[u8],
-    input: &[[f32; CHUNK]],
-    row: usize,
-    sums: &mut [Sums],
-) {
-    let (fields, size) = const { (D::FORMAT.spec().fields, S::LANES * D::FORMAT.block_bytes()) };
-    for (chunk, input) in tile.chunks(GROUPS * size).zip(input.chunks_exact(sums.len())) {
-        for (g, bytes) in chunk.chunks_exact(size).enumerate() {
-            prefetch(simd, bytes.as_ptr().wrapping_add(AHEAD), size);
-            for (input, sums) in input.iter().zip(&mut *sums) {
-                let (x, mut sum) = (&input[g * GROUP..][..GROUP], [Floats::splat(simd, 0.0); 2]);
-                for p in 0..GROUP / 2 {
-                    let pair = D::pair(Tiled { simd, fields, bytes }, p);
-                    for i in 0..2 {
-                        sum[i] = pair[i].mul_add(Floats::splat(simd, x[2 * p + i]), sum[i]);
-                    }
-                }
-                (sum[0] + sum[1] + Floats::load(simd, &sums[row..])).store(&mut sums[row..]);
             }
         }
     }
@@ -370,8 +399,12 @@ impl Sweep<'_, [f32; CHUNK]> {
                     simd,
                     0..panel.len(),
                     #[inline(always)]
-                    |i| panel[i],
-                    input.each_ref().map(|x| &x[..]),
+                    |i| {
+                        // The next tokens' inputs.
+                        simd.prefetch(input.as_ptr_range().end.cast::<f32>().wrapping_add(T * i).cast());
+                        panel[i]
+                    },
+                    input,
                     block,
                 );
             },

@@ -1,5 +1,8 @@
 //! Whole models: batching, memory and failures.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
 use fastrand::Rng;
 
 use super::reference::{Draft, Reference};
@@ -127,6 +130,35 @@ fn values_that_are_not_finite_are_an_error() {
             }
         }
     }
+}
+
+#[test]
+fn steps_allocate_nothing() {
+    thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+    struct Counting;
+    // SAFETY: the system's allocator does the work.
+    unsafe impl GlobalAlloc for Counting {
+        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+            ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+            // SAFETY: the caller's promises carry over.
+            unsafe { System.alloc(layout) }
+        }
+
+        unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+            // SAFETY: as above.
+            unsafe { System.dealloc(pointer, layout) }
+        }
+    }
+    #[global_allocator]
+    static COUNTING: Counting = Counting;
+
+    let mut executor = load(Level::best(), &llama(Format::Q4_0), Sizes { threads: 1, ..SIZES });
+    let draws = vec![Draw { sampling: Sampling::default(), ..greedy(0) }];
+    let steps =
+        [step(Role::Prefill, &prompt(4, 70), 0, &[0, 1]), Step { draws, ..step(Role::Decode, &[1], 70, &[0, 1]) }];
+    let before = ALLOCATIONS.get();
+    steps.iter().for_each(|step| executor.run(step).unwrap());
+    assert!(before > 0 && ALLOCATIONS.get() == before);
 }
 
 #[test]
