@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Core;
 use super::math::{activate, put_scaled};
 use super::memory::{Divided, Memory};
+use super::product::prefetch;
 use super::registers::{Registers, Rows};
 use crate::graph::{Experts, Graph};
 use crate::plan::host::{CHOICE, STRIP, TASK_TOKENS};
@@ -124,10 +125,14 @@ impl Core {
             for (expert, group) in (0..groups).map(|index| routing.group(index)) {
                 let start = expert * width;
                 for (strip, rows) in strips(start + task * span..start + width.min((task + 1) * span)) {
+                    let place = |choice: &Choice| choice.token as usize * width + rows.start - start;
+                    with_simd!(level, simd => for choice in &choices[group.clone()] {
+                        prefetch(simd, out.address(place(choice)), 4 * STRIP);
+                    });
                     linear.strip(&op.down, strip, group.clone(), sums);
                     with_simd!(level, _simd => for (choice, sums) in choices[group.clone()].iter().zip(&*sums) {
                         // SAFETY: one task has these columns of every token.
-                        let out = unsafe { out.part(choice.token as usize * width + rows.start - start, rows.len()) };
+                        let out = unsafe { out.part(place(choice), rows.len()) };
                         put_scaled(out, &sums[rows.start % STRIP..], choice.weight, true);
                     });
                 }
