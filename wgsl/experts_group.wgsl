@@ -14,6 +14,11 @@ var<workgroup> spans: array<u32, THREADS>;
 
 const OWN = (EXPERTS + THREADS - 1) / THREADS;
 
+// During load this kernel runs once on routes that nothing has written.
+fn safe_expert_of(pair: u32) -> u32 {
+    return min(expert_of(pair), EXPERTS - 1);
+}
+
 fn tiles_of(expert: u32) -> u32 {
     return (atomicLoad(&counts[expert]) + TILE - 1) / TILE;
 }
@@ -28,7 +33,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     }
     workgroupBarrier();
     for (var pair = thread; pair < pairs; pair += THREADS) {
-        atomicAdd(&counts[expert_of(pair)], 1u);
+        atomicAdd(&counts[safe_expert_of(pair)], 1u);
     }
     workgroupBarrier();
     var span = 0u;
@@ -58,7 +63,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     }
     workgroupBarrier();
     for (var pair = thread; pair < pairs; pair += THREADS) {
-        let place = atomicAdd(&places[expert_of(pair)], 1u);
+        let place = atomicAdd(&places[safe_expert_of(pair)], 1u);
         tiles[place / TILE * (TILE + 1) + 1 + place % TILE] = pair;
     }
 }

@@ -49,8 +49,10 @@ fn norm_weight(element: u32, is_query: bool) -> f32 {
     return select(weights.y, weights.x, is_query);
 }
 
+// Saturates; but what is not finite stays so, which a clamp would not see to.
 fn narrow(pair: vec2f) -> u32 {
-    return pack2x16float(clamp(pair, vec2f(-65504), vec2f(65504)));
+    let broken = select(0x7e007e00u, 0, is_finite(pair.x) && is_finite(pair.y));
+    return pack2x16float(clamp(pair, vec2f(-65504), vec2f(65504))) | broken;
 }
 
 @compute @workgroup_size(THREADS)

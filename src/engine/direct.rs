@@ -48,11 +48,8 @@ impl Engine {
             let waits = role == Role::Decode || chunk.end == ids.len();
             self.fill(role, &ids[chunk.clone()], position + chunk.start, &pages, waits);
             self.executor.submit(&self.step)?;
-            self.in_flight.push_back(Vec::new());
-            while self.in_flight.len() >= if waits { 1 } else { self.executor.depth() } {
-                let collected = self.executor.collect().await;
-                self.in_flight.pop_front();
-                collected?;
+            while self.executor.pending() >= if waits { 1 } else { self.executor.depth() } {
+                self.executor.collect().await?;
             }
         }
         Ok(())

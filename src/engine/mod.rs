@@ -189,6 +189,10 @@ impl Engine {
 
     /// Keeps the device busy, and takes in the oldest step's results.
     async fn advance(&mut self) -> Result<()> {
+        // A call that was dropped half-way may have left a step behind.
+        while self.executor.pending() > self.in_flight.len() {
+            self.executor.collect().await?;
+        }
         while self.in_flight.len() < self.executor.depth() {
             let mut shares = self.spare.pop().unwrap_or_default();
             let on_reuse = |id, count| {
@@ -214,12 +218,14 @@ impl Engine {
     /// Waits out the steps in flight, and forgets what the cache holds.
     async fn settle(&mut self) -> Result<()> {
         self.scheduler.reset();
-        let mut result = Ok(());
-        while !self.in_flight.is_empty() {
-            result = result.and(self.executor.collect().await.map(drop));
-            self.in_flight.pop_front();
+        self.in_flight.clear();
+        while self.executor.pending() > 0 {
+            match self.executor.collect().await {
+                Ok(_) | Err(Error::NonFinite) => {}
+                Err(error) => return Err(error),
+            }
         }
-        result
+        Ok(())
     }
 
     fn accept(&mut self, share: Share, cells: &[u32; CELLS]) {

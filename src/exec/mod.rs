@@ -41,6 +41,14 @@ impl Executor {
         }
     }
 
+    /// Steps that the device may still be working on.
+    pub(crate) fn pending(&self) -> usize {
+        match self {
+            Self::Gpu(gpu) => gpu.pending(),
+            Self::Cpu(_) => 0,
+        }
+    }
+
     pub(crate) fn submit(&mut self, step: &Step) -> Result<()> {
         match self {
             Self::Gpu(gpu) => gpu.submit(step),

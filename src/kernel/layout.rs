@@ -56,6 +56,8 @@ pub(super) struct Draw {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Batch {
+    /// First, so that an upload can replace it alone.
+    pub serial: u32,
     pub token_count: u32,
     pub draw_count: u32,
     pub runs_at: u32,
@@ -66,7 +68,7 @@ pub(super) struct Batch {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Results {
-    pub submissions: u32,
+    pub proof: u32,
     pub cells: [u32; CELLS],
 }
 
@@ -76,7 +78,7 @@ pub(crate) fn batch_bytes(tokens: usize, pages: usize) -> u64 {
 }
 
 /// Replaces `out` with the step as kernels read it.
-pub(crate) fn write_batch(step: &Step, out: &mut Vec<u32>) {
+pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
     let runs_at = 4 * step.tokens.len();
     let pages_at = runs_at + 4 * step.runs.len();
     let recent_at = pages_at + step.pages.len();
@@ -99,6 +101,7 @@ pub(crate) fn write_batch(step: &Step, out: &mut Vec<u32>) {
     let (token_count, draw_count) = (step.tokens.len() as u32, step.draws.len() as u32);
     out.clear();
     out.extend(bytemuck::cast_slice::<Batch, u32>(&[Batch {
+        serial,
         token_count,
         draw_count,
         runs_at: runs_at as u32,

@@ -94,12 +94,12 @@ fn structs_lie_as_the_shaders_see_them() {
         fields!(Part: first count stride first_page pages first_key end_key resume
  first_expert experts input_at gate_at scalar scale cap)
     );
-    assert_eq!(members("Results"), fields!(Results: submissions cells));
+    assert_eq!(members("Results"), fields!(Results: proof cells));
     assert_eq!(
         members("Draw"),
         fields!(Draw: row cell limit noise temperature top_k top_p min_p repeat_penalty recent_at recent_count)
     );
-    let mut batch = fields!(Batch: token_count draw_count runs_at draws);
+    let mut batch = fields!(Batch: serial token_count draw_count runs_at draws);
     batch.push(("words".into(), size_of::<Batch>()));
     assert_eq!(members("Batch"), batch);
 }

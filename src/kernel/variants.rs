@@ -88,6 +88,8 @@ pub(crate) struct Target {
     subgroups: bool,
     integer_dot: bool,
     workgroup_memory: usize,
+    /// Multiply-adds that take about a tenth of a second on a slow device of this kind.
+    pub submission_work: u64,
 }
 
 impl Target {
@@ -97,6 +99,7 @@ impl Target {
             subgroups: profile.subgroups,
             integer_dot: profile.integer_dot,
             workgroup_memory: profile.workgroup_memory as usize,
+            submission_work: if profile.kind == Kind::Discrete { 100_000_000_000 } else { 20_000_000_000 },
         }
     }
 

@@ -24,7 +24,8 @@ pub(crate) fn bandwidth_layout(profile: &Profile) -> Result<Layout> {
 
     let staging = place_staging(&mut memory, Sizes::default(), 1024)?;
     let (results, part) = (Binding(2, Access::Update, staging.results), Part::default());
-    let stamp = Dispatch { kernel: 0, part, bindings: vec![results], grid: [Axis::ONE; 3], cost: Cost::default() };
+    let bindings = vec![Binding(1, Access::Read, staging.batch), results];
+    let stamp = Dispatch { kernel: 0, part, bindings, grid: [Axis::ONE; 3], cost: Cost::default() };
     let sweeps = stretches.into_iter().map(|stretch| Dispatch {
         kernel: 1,
         part,

@@ -14,6 +14,8 @@ pub(super) struct Memory {
     /// The most bytes that one piece may have.
     pub limit: u64,
     pub max_buffer: u64,
+    /// The largest piece so far that a kernel binds.
+    pub largest_binding: u64,
     pub buffers: Vec<Buffer>,
     pub contents: Vec<(Slice, Content)>,
     /// The slabs of weights, of cache and of state that are being filled.
@@ -24,7 +26,15 @@ pub(super) struct Memory {
 impl Memory {
     pub(super) fn new(profile: &Profile) -> Self {
         let (limit, max_buffer) = (profile.max_binding.min(profile.max_buffer) & !15, profile.max_buffer & !15);
-        Self { limit, max_buffer, buffers: Vec::new(), contents: Vec::new(), open: [None; 3], parts: HashMap::new() }
+        Self {
+            limit,
+            max_buffer,
+            largest_binding: 0,
+            buffers: Vec::new(),
+            contents: Vec::new(),
+            open: [None; 3],
+            parts: HashMap::new(),
+        }
     }
 
     /// How many things of `size` bytes fit in one binding; an error, naming the thing, if not even one does.
@@ -43,6 +53,9 @@ impl Memory {
     /// A buffer of its own: wgpu cannot bind one buffer both read-only and writable.
     pub(super) fn whole(&mut self, purpose: Purpose, label: impl Into<String>, size: u64) -> Slice {
         let size = size.max(1).next_multiple_of(16);
+        if !matches!(purpose, Purpose::Upload | Purpose::Readback) {
+            self.largest_binding = self.largest_binding.max(size);
+        }
         self.buffers.push(Buffer { label: label.into(), purpose, size });
         Slice { buffer: self.buffers.len() - 1, offset: 0, size }
     }
@@ -59,6 +72,7 @@ impl Memory {
             let offset = self.buffers[buffer].size.next_multiple_of(ALIGNMENT);
             if offset + size <= self.max_buffer.min(SLAB) {
                 self.buffers[buffer].size = offset + size;
+                self.largest_binding = self.largest_binding.max(size);
                 return Slice { buffer, offset, size };
             }
         }

@@ -19,7 +19,7 @@ pub(crate) use shard::pieces;
 pub(crate) use sizes::Sizes;
 
 use self::memory::Memory;
-use self::program::{Layout, Purpose, total};
+use self::program::{Buffer, Layout};
 use crate::error::{Alternative, Bytes, Error, Result};
 use crate::graph::{Graph, Op, Weight};
 use crate::kernel::Target;
@@ -46,7 +46,7 @@ pub struct Plan {
     /// The device, narrowed by the options.
     pub(crate) profile: Profile,
     pub(crate) sizes: Sizes,
-    /// `None` on the CPU, which interprets the graph.
+    /// `None` on the CPU, which interprets the graph, and in a plan that is far from fitting.
     pub(crate) layout: Option<Layout>,
     report: Report,
 }
@@ -133,7 +133,7 @@ impl Plan {
         let planner = Planner { graph: &graph, profile: &profile, options };
 
         let mut attempt = planner.fit(wanted)?;
-        let shorter = if attempt.fits() { None } else { planner.longest_context(wanted)? };
+        let shorter = if attempt.fits() { None } else { planner.longest_context(wanted) };
         if let (None, Some(context)) = (options.context, shorter) {
             attempt = planner.fit(context)?;
         }
@@ -169,6 +169,17 @@ fn notes(options: &Options, sizes: Sizes, wanted: usize, trained: usize) -> Vec<
         (batch < options.batch.min(context), format!("the batch is lowered from {} to {batch} to fit", options.batch)),
     ];
     notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+}
+
+fn require_few(what: &str, pieces: u64, limit: u64) -> Result<()> {
+    if pieces <= MAX_PIECES {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "under a binding limit of {}, {what} would be cut into more than {MAX_PIECES} pieces\n  \
+         raise --max-binding, or lower the context with -c",
+        Bytes(limit)
+    )))
 }
 
 /// A plan for one choice of sizes.
@@ -224,26 +235,28 @@ impl Planner<'_> {
         let (graph, mut memory) = (&graph, Memory::new(profile));
         self.require_few_pieces(sizes, memory.limit)?;
         let placed = place::place(graph, &mut memory, Target::of(profile), sizes)?;
-        let layout = lower::lower(graph, memory, Target::of(profile), &placed);
-        let bytes = |purposes: &[Purpose]| total(&layout.buffers, purposes);
         let shared = profile.host_memory.filter(|_| matches!(profile.kind, Kind::Unified | Kind::Integrated));
-        let mut device = DeviceMemory {
-            weights: bytes(&[Purpose::Weights]),
-            cache: bytes(&[Purpose::Cache]),
-            state: bytes(&[Purpose::State]),
-            scratch: bytes(&[Purpose::Scratch]),
-            staging: bytes(&[Purpose::Upload, Purpose::Readback, Purpose::Exchange]),
-            reserve: RESERVE,
-            budget: self.options.memory.or(profile.memory.into_iter().chain(shared).min()),
-            largest_binding: layout.largest_binding(),
-            largest_buffer: layout.buffers.iter().map(|buffer| buffer.size).max().unwrap_or(0),
-            ..DeviceMemory::default()
-        };
-        device.total = device.weights + device.cache + device.state + device.scratch + device.staging + device.reserve;
+        let budget = self.options.memory.or(profile.memory.into_iter().chain(shared).min());
+        let largest_binding = memory.largest_binding;
+        let measure =
+            |buffers: &[Buffer]| DeviceMemory { budget, largest_binding, ..DeviceMemory::of(buffers, RESERVE) };
         // Weights are tiled in one buffer on their way to the ring.
         let scratch = placed.staging.ring[0].size;
         let host = HostMemory { scratch, total: scratch, budget: profile.host_memory, ..HostMemory::default() };
-        Ok(Attempt { sizes: placed.sizes, device, host, layout: Some(layout) })
+        let mut attempt = Attempt { sizes: placed.sizes, device: measure(&memory.buffers), host, layout: None };
+        // Lowering takes the longest, and adds only the dispatches' uniforms.
+        if attempt.fits() {
+            let pools = graph
+                .caches
+                .iter()
+                .zip(&placed.pools)
+                .flat_map(|(&heads, pools)| pools.iter().map(move |pool| (heads, pool)));
+            let passes = pools.flat_map(|(heads, pool)| lower::key_windows(heads, pool, placed.sizes));
+            require_few("attention", passes.take(MAX_PIECES as usize + 1).count() as u64, memory.limit)?;
+            let layout = lower::lower(graph, memory, Target::of(profile), &placed);
+            (attempt.device, attempt.layout) = (measure(&layout.buffers), Some(layout));
+        }
+        Ok(attempt)
     }
 
     /// Refuses at once what would take long, and much memory, merely to plan.
@@ -256,15 +269,7 @@ impl Planner<'_> {
             .iter()
             .map(|&heads| shard::page_bytes(heads) * (heads.kv_heads * sizes.pages_of(heads)) as u64);
         let bytes: u64 = weights.chain(caches).sum();
-        if bytes / limit.max(1) > MAX_PIECES {
-            return Err(Error::Invalid(format!(
-                "{} of weights and cache would make over {MAX_PIECES} pieces under a binding limit of {}\n  \
-                 raise --max-binding, or lower the context with -c",
-                Bytes(bytes),
-                Bytes(limit)
-            )));
-        }
-        Ok(())
+        require_few("the weights and the cache", bytes / limit.max(1), limit)
     }
 
     /// The largest batch that fits with this context; if none does, the one that was asked for.
@@ -282,14 +287,15 @@ impl Planner<'_> {
     }
 
     /// The longest context of whole pages, below `refused`, that fits.
-    fn longest_context(self, refused: usize) -> Result<Option<usize>> {
+    fn longest_context(self, refused: usize) -> Option<usize> {
         let (mut fitting, mut over) = (LEAST_CONTEXT / PAGE - 1, refused.div_ceil(PAGE));
         while fitting + 1 < over {
             let pages = fitting.midpoint(over);
-            let fits = self.attempt(pages * PAGE, self.options.batch.min(LEAST_BATCH))?.fits();
+            let fits =
+                self.attempt(pages * PAGE, self.options.batch.min(LEAST_BATCH)).is_ok_and(|attempt| attempt.fits());
             *(if fits { &mut fitting } else { &mut over }) = pages;
         }
-        Ok(Some(fitting * PAGE).filter(|&context| context >= LEAST_CONTEXT))
+        Some(fitting * PAGE).filter(|&context| context >= LEAST_CONTEXT)
     }
 
     fn alternatives(self, context: usize, shorter: Option<usize>) -> Result<Vec<Alternative>> {

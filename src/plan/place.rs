@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::Sizes;
+use super::lower::KEY_WINDOW;
 use super::memory::Memory;
 use super::program::{Axis, Content, Count, Extent, Logits, MAX_GRID, Purpose, Slice, Source, Staging, total};
 use super::shard::{self, Pool, Shard, Stack};
@@ -61,7 +62,7 @@ pub(super) struct Placement {
 pub(super) fn place(graph: &Graph, memory: &mut Memory, target: Target, sizes: Sizes) -> Result<Placement> {
     let (registers, widths) = graph.registers();
     let (logit_rows, logits) = shard::logits(memory, graph.vocabulary())?;
-    let sizes = sizes.within(graph, most_tokens(graph, memory, &widths)?, logit_rows);
+    let sizes = sizes.within(graph, most_tokens(graph, memory, target, &widths)?, logit_rows);
 
     let head_shards = Stack::new(&[graph.head.matrix], 1).place(graph, memory, logits[0].stride)?;
     let ops = graph.ops.iter().map(|op| place_op(graph, memory, op, &head_shards)).collect::<Result<Vec<_>>>()?;
@@ -89,13 +90,28 @@ fn expert_widths(graph: &Graph, op: &Experts) -> [usize; 2] {
     [graph.weight(op.down.weight).tensor.cols, graph.widths[op.output.0]].map(|width| width * op.used)
 }
 
-/// The largest batch whose activations fit a binding, and whose workgroups fit a grid.
-fn most_tokens(graph: &Graph, memory: &Memory, widths: &[usize]) -> Result<usize> {
+/// The largest batch whose activations fit a binding, whose workgroups fit a grid, and whose longest dispatch stays
+/// clear of the driver's watchdog.
+fn most_tokens(graph: &Graph, memory: &Memory, target: Target, widths: &[usize]) -> Result<usize> {
     let widest = experts(graph).flat_map(|op| expert_widths(graph, op)).chain(widths.iter().copied()).max();
     // Prefill attention has a workgroup for at least each 8 queries of a KV head.
     let queries = graph.caches.iter().map(|heads| (heads.heads / heads.kv_heads).div_ceil(8));
     let workgroups = queries.chain(experts(graph).map(|op| op.used)).max().unwrap_or(1);
-    Ok(memory.how_many(4 * widest.unwrap_or(0) as u64, "a token's activations")?.min(MAX_GRID / workgroups))
+    let size = |matrix: &Matrix| {
+        graph.weight(matrix.weight).tensor.rows as u64 * graph.weight(matrix.weight).tensor.cols as u64
+    };
+    let products = graph.ops.iter().map(|op| match op {
+        Op::Linear { matrices, .. } => matrices.iter().map(size).sum(),
+        Op::GatedLinear { gate, up, .. } => size(gate) + size(up),
+        Op::Experts(op) => 2 * size(&op.up) / op.count as u64 * op.used as u64,
+        Op::Attention(op) => (2 * graph.widths[op.output.0] * KEY_WINDOW) as u64,
+        _ => 1,
+    });
+    let in_time = (10 * target.submission_work / products.max().unwrap_or(1)).clamp(1, MAX_GRID as u64) as usize;
+    Ok(memory
+        .how_many(4 * widest.unwrap_or(0) as u64, "a token's activations")?
+        .min(MAX_GRID / workgroups)
+        .min(in_time))
 }
 
 fn place_op(graph: &Graph, memory: &mut Memory, op: &Op, head: &[Shard]) -> Result<Placed> {
@@ -248,6 +264,7 @@ pub(super) fn place_staging(memory: &mut Memory, sizes: Sizes, logit_bytes: u64)
     Ok(Staging {
         frames: (0..IN_FLIGHT).map(frame).collect(),
         ring: (0..RING.1).map(|_| memory.whole(Purpose::Upload, "weights ring", ring)).collect(),
+        serials: (0..RING.1).map(|_| memory.whole(Purpose::Upload, "serial number", 4)).collect(),
         batch: memory.whole(Purpose::Exchange, "batch", batch),
         results: memory.whole(Purpose::Exchange, "results", results),
         readback: memory.whole(Purpose::Readback, "logits", logit_bytes),

@@ -220,6 +220,8 @@ pub(crate) struct Logits {
 pub(crate) struct Staging {
     /// Takes turns at carrying weights.
     pub ring: Vec<Slice>,
+    /// For each of those, the serial number that proves its arrival.
+    pub serials: Vec<Slice>,
     /// For each step in flight: its batch on the way in, and its results on the way out.
     pub frames: Vec<(Slice, Slice)>,
     pub batch: Slice,
@@ -270,9 +272,5 @@ impl Layout {
             self.kernels.extend((dispatch.kernel == self.kernels.len()).then(|| kernel.clone()));
         }
         self
-    }
-
-    pub(crate) fn largest_binding(&self) -> u64 {
-        self.dispatches.iter().flat_map(|dispatch| &dispatch.bindings).map(|binding| binding.2.size).max().unwrap_or(0)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::program::{Buffer, Purpose, total};
 use crate::error::{Alternative, Bytes, Error, Result};
 use crate::profile::Kind;
 
@@ -31,6 +32,23 @@ pub struct DeviceMemory {
     pub largest_buffer: u64,
     /// The most of a buffer that a kernel sees at once.
     pub largest_binding: u64,
+}
+
+impl DeviceMemory {
+    pub(super) fn of(buffers: &[Buffer], reserve: u64) -> Self {
+        let bytes = |purposes: &[Purpose]| total(buffers, purposes);
+        Self {
+            weights: bytes(&[Purpose::Weights]),
+            cache: bytes(&[Purpose::Cache]),
+            state: bytes(&[Purpose::State]),
+            scratch: bytes(&[Purpose::Scratch]),
+            staging: bytes(&[Purpose::Upload, Purpose::Readback, Purpose::Exchange]),
+            reserve,
+            total: reserve + buffers.iter().map(|buffer| buffer.size).sum::<u64>(),
+            largest_buffer: buffers.iter().map(|buffer| buffer.size).max().unwrap_or(0),
+            ..Self::default()
+        }
+    }
 }
 
 /// Bytes in the host's memory, apart from the tokenizer and pages of the mapped file.

@@ -1,7 +1,7 @@
 // What the host reads back after a step. Later steps take their tokens from here, without waiting for the host.
 
 struct Results {
-    submissions: u32,
+    proof: u32,
     cells: array<u32, 32>,
 }
 

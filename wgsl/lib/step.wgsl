@@ -44,6 +44,7 @@ struct Draw {
 }
 
 struct Batch {
+    serial: u32,
     token_count: u32,
     draw_count: u32,
     runs_at: u32,

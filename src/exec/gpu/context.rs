@@ -67,18 +67,20 @@ impl Context {
         Ok(Self { device, queue, name, failure })
     }
 
+    /// Records a failure, after which the device is not trusted again, and returns the first that there was.
     pub(super) fn error(&self, cause: impl std::fmt::Display) -> Error {
+        let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
         Error::Device(format!(
             "{} failed: {}\n  close other programs that use it, or try a lower --memory, --portable or --device cpu",
             self.name,
-            cause.to_string().trim_end()
+            failure.get_or_insert_with(|| cause.to_string()).trim_end()
         ))
     }
 
     /// An error if anything has gone wrong so far.
     pub(super) fn check(&self) -> Result<()> {
-        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-        failure.as_ref().map_or(Ok(()), |cause| Err(self.error(cause)))
+        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        failure.map_or(Ok(()), |cause| Err(self.error(cause)))
     }
 
     /// Waits for a mapping, if one is under way. Dropping this future loses nothing.

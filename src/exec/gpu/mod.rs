@@ -5,6 +5,8 @@ mod context;
 mod inspect;
 mod native;
 mod resources;
+#[cfg(test)]
+mod tests;
 mod upload;
 
 use std::ops::Range;
@@ -16,13 +18,12 @@ pub use inspect::{Allocations, KernelTime};
 
 use self::context::{Context, Mapping};
 use self::resources::Resources;
-use self::upload::Uploader;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::kernel::{NOT_FINITE, Results, write_batch};
+use crate::kernel::{NOT_FINITE, Results, Target, write_batch};
 use crate::plan::pieces;
-use crate::plan::program::{Extent, Layout, Purpose, Slice, Stage};
-use crate::profile::{Kind, Profile};
+use crate::plan::program::{Content, Extent, Layout, Purpose, Slice, Stage};
+use crate::profile::Profile;
 use crate::step::{CELLS, Draw, Role, Step, Token, WIDTH};
 use crate::weights::Weights;
 
@@ -34,8 +35,8 @@ const HEAD_START: usize = 24;
 struct Frame {
     batch: Option<Mapping>,
     results: Option<Mapping>,
-    /// What the device's count of submissions must be after the step.
-    submissions: u32,
+    /// What the device's sum of serial numbers must be after the step.
+    proof: u32,
     /// The cells that it draws into, as bits.
     cells: u32,
 }
@@ -48,8 +49,10 @@ pub(crate) struct Executor {
     /// Steps submitted and collected so far; each takes the next frame.
     submitted: usize,
     collected: usize,
-    submissions: u32,
-    /// Multiply-adds after which a submission is cut: a fraction of a second on a slow device of its kind.
+    /// The serial number in the device's batch, and the sum of those that all submissions so far have seen.
+    serial: u32,
+    proof: u32,
+    /// Multiply-adds after which a submission is cut.
     submission_work: u64,
     words: Vec<u32>,
     /// A step of draws alone, which names rows of logits.
@@ -66,10 +69,12 @@ impl Executor {
         progress: &mut impl FnMut(u64),
     ) -> Result<Self> {
         let mut executor = Self::allocate(Context::open(adapter, profile).await?, profile, layout).await?;
-        let mut uploader = Uploader::new(&mut executor);
-        uploader.constants(graph, weights, progress).await?;
-        uploader.finish().await?;
+        let contents = std::mem::take(&mut executor.layout.contents);
+        let (matrices, small): (Vec<_>, _) =
+            contents.into_iter().partition(|each| matches!(each.1, Content::Tiles { .. }));
+        executor.upload(&small, (graph, weights), &mut |_| {}).await?;
         executor.warm_up().await?;
+        executor.upload(&matrices, (graph, weights), progress).await?;
         Ok(executor)
     }
 
@@ -81,8 +86,9 @@ impl Executor {
             frames: layout.staging.frames.iter().map(|_| Frame::default()).collect(),
             submitted: 0,
             collected: 0,
-            submissions: 0,
-            submission_work: if profile.kind == Kind::Discrete { 100_000_000_000 } else { 20_000_000_000 },
+            serial: 0,
+            proof: 0,
+            submission_work: Target::of(profile).submission_work,
             words: Vec::with_capacity(layout.staging.batch.size as usize / 4),
             rows: Step::default(),
             layout,
@@ -93,9 +99,8 @@ impl Executor {
                 encoder.clear_buffer(buffer, 0, None);
             }
         }
-        executor.stamp(&mut encoder);
-        executor.send(encoder);
-        executor.run(&Step::default(), std::iter::empty()).await?;
+        executor.context.queue.submit([encoder.finish()]);
+        executor.prove().await?;
         Ok(executor)
     }
 
@@ -116,9 +121,14 @@ impl Executor {
         self.frames.len()
     }
 
+    /// Steps that have been submitted and not collected.
+    pub(crate) fn pending(&self) -> usize {
+        self.submitted - self.collected
+    }
+
     pub(crate) fn submit(&mut self, step: &Step) -> Result<()> {
         let cells = step.draws.iter().fold(0, |cells, draw| cells | 1 << draw.cell);
-        self.launch(step, self.programs(step), cells)
+        self.launch(step, self.programs(step), cells, None).map(drop)
     }
 
     /// The dispatches of a step.
@@ -131,6 +141,7 @@ impl Executor {
 
     /// Waits for the oldest step in flight, has it prove that it ran, and returns the cells.
     pub(crate) async fn collect(&mut self) -> Result<[u32; CELLS]> {
+        self.context.check()?;
         let index = self.collected % self.frames.len();
         let frame = &mut self.frames[index];
         self.context.finish(&mut frame.batch).await?;
@@ -139,7 +150,7 @@ impl Executor {
         let mut results = Results::zeroed();
         let buffer = self.resources.buffer(self.layout.staging.frames[index].1);
         self.context.drain(buffer, bytemuck::bytes_of_mut(&mut results))?;
-        if results.submissions != frame.submissions {
+        if results.proof != frame.proof {
             return Err(self.context.error("it did not finish the work that it was given, and did not say why"));
         }
         if (0..CELLS).any(|cell| frame.cells >> cell & 1 == 1 && results.cells[cell] == NOT_FINITE) {
@@ -189,11 +200,8 @@ impl Executor {
     /// Shows `look` a slice that is no larger than the readback buffer. No step may be in flight.
     async fn read(&mut self, slice: Slice, look: impl FnOnce(&[f32])) -> Result<()> {
         let readback = self.layout.staging.readback;
-        let mut encoder = self.encoder();
-        self.resources.copy(&mut encoder, slice, readback);
-        self.stamp(&mut encoder);
-        let index = self.send(encoder);
-        self.run(&Step::default(), std::iter::empty()).await?;
+        let index = self.launch(&Step::default(), std::iter::empty(), 0, Some(slice))?;
+        self.collect().await?;
         let buffer = self.resources.buffer(readback);
         self.context.finish(&mut Some(Mapping::start(buffer, wgpu::MapMode::Read, &index))).await?;
         look(bytemuck::cast_slice(&buffer.get_mapped_range(..slice.size).map_err(|cause| self.context.error(cause))?));
@@ -203,15 +211,27 @@ impl Executor {
 
     /// Runs some dispatches to their end, and proves that they and all before them ran. No step may be in flight.
     async fn run(&mut self, step: &Step, dispatches: impl Iterator<Item = usize>) -> Result<()> {
-        self.launch(step, dispatches, 0)?;
+        self.launch(step, dispatches, 0, None)?;
         self.collect().await.map(drop)
     }
 
-    fn launch(&mut self, step: &Step, dispatches: impl Iterator<Item = usize>, cells: u32) -> Result<()> {
+    /// Proves that everything so far ran. No step may be in flight.
+    async fn prove(&mut self) -> Result<()> {
+        self.run(&Step::default(), std::iter::empty()).await
+    }
+
+    /// Submits a step's dispatches, and the copies of its results and of `wanted` to the host.
+    fn launch(
+        &mut self,
+        step: &Step,
+        dispatches: impl Iterator<Item = usize>,
+        cells: u32,
+        wanted: Option<Slice>,
+    ) -> Result<Option<wgpu::SubmissionIndex>> {
         self.context.check()?;
         let (frame, extent) = (self.submitted % self.frames.len(), Extent::of(step));
         let (upload, readback) = self.layout.staging.frames[frame];
-        write_batch(step, &mut self.words);
+        write_batch(step, self.next_serial(), &mut self.words);
         self.context.fill(self.resources.buffer(upload), 0, bytemuck::cast_slice(&self.words))?;
         self.resources.buffer(upload).unmap();
         let mut encoder = self.encoder();
@@ -246,16 +266,24 @@ impl Executor {
             allowance = usize::MAX;
         }
 
+        if let Some(slice) = wanted {
+            self.resources.copy(&mut encoder, slice, self.layout.staging.readback);
+        }
         self.resources.copy(&mut encoder, self.layout.staging.results, readback);
         let index = self.send(encoder);
         self.frames[frame] = Frame {
             batch: Some(Mapping::start(self.resources.buffer(upload), wgpu::MapMode::Write, &index)),
             results: Some(Mapping::start(self.resources.buffer(readback), wgpu::MapMode::Read, &index)),
-            submissions: self.submissions,
+            proof: self.proof,
             cells,
         };
         self.submitted += 1;
-        Ok(())
+        Ok(index)
+    }
+
+    fn next_serial(&mut self) -> u32 {
+        self.serial = self.serial.wrapping_add(1).max(1);
+        self.serial
     }
 
     fn encoder(&self) -> wgpu::CommandEncoder {
@@ -270,7 +298,9 @@ impl Executor {
 
     /// Submits commands that hold one stamp.
     fn send(&mut self, encoder: wgpu::CommandEncoder) -> Option<wgpu::SubmissionIndex> {
-        self.submissions = self.submissions.wrapping_add(1);
+        self.proof = self.proof.wrapping_add(self.serial);
+        #[cfg(test)]
+        let encoder = if tests::drops_this_submission() { self.encoder() } else { encoder };
         self.context.queue.submit([encoder.finish()])
     }
 }

@@ -16,7 +16,8 @@ use crate::weights::Weights;
 /// Gathers writes in one buffer of the ring while the device empties the others.
 pub(super) struct Uploader<'a> {
     executor: &'a mut Executor,
-    mappings: Vec<Option<Mapping>>,
+    /// For each place in the ring: its buffer of bytes, and its serial number.
+    mappings: Vec<[Option<Mapping>; 2]>,
     current: usize,
     /// Where the bytes in the current buffer go, in order.
     targets: Vec<Slice>,
@@ -24,7 +25,7 @@ pub(super) struct Uploader<'a> {
 
 impl<'a> Uploader<'a> {
     pub(super) fn new(executor: &'a mut Executor) -> Self {
-        let mappings = executor.layout.staging.ring.iter().map(|_| None).collect();
+        let mappings = executor.layout.staging.ring.iter().map(|_| [None, None]).collect();
         Self { executor, mappings, current: 0, targets: Vec::new() }
     }
 
@@ -37,68 +38,78 @@ impl<'a> Uploader<'a> {
     pub(super) async fn write(&mut self, slice: Slice, offset: u64, bytes: &[u8]) -> Result<()> {
         let (size, mut used) = (bytes.len() as u64, self.targets.iter().map(|target| target.size).sum::<u64>());
         if used + size > self.capacity() as u64 {
-            self.flush();
+            self.flush()?;
             used = 0;
         }
         let Executor { context, resources, layout, .. } = &*self.executor;
-        context.finish(&mut self.mappings[self.current]).await?;
+        for mapping in &mut self.mappings[self.current] {
+            context.finish(mapping).await?;
+        }
         context.fill(resources.buffer(layout.staging.ring[self.current]), used, bytes)?;
         self.targets.push(Slice { offset: slice.offset + offset, size, ..slice });
         Ok(())
     }
 
-    fn flush(&mut self) {
-        let mut from = self.executor.layout.staging.ring[self.current];
+    fn flush(&mut self) -> Result<()> {
+        let number = self.executor.next_serial();
         let mut encoder = self.executor.encoder();
-        self.executor.resources.buffer(from).unmap();
+        let Executor { context, resources, layout, .. } = &*self.executor;
+        let (mut from, serial) = (layout.staging.ring[self.current], layout.staging.serials[self.current]);
+        let buffers = [from, serial].map(|slice| resources.buffer(slice).clone());
+        context.fill(&buffers[1], 0, &number.to_le_bytes())?;
+        buffers.iter().for_each(wgpu::Buffer::unmap);
         for target in self.targets.drain(..) {
-            self.executor.resources.copy(&mut encoder, Slice { size: target.size, ..from }, target);
+            resources.copy(&mut encoder, Slice { size: target.size, ..from }, target);
             from.offset += target.size;
         }
+        resources.copy(&mut encoder, Slice { size: 4, ..serial }, layout.staging.batch);
         self.executor.stamp(&mut encoder);
         let index = self.executor.send(encoder);
-        let mapping = Mapping::start(self.executor.resources.buffer(from), wgpu::MapMode::Write, &index);
-        self.mappings[self.current] = Some(mapping);
+        self.mappings[self.current] = buffers.map(|buffer| Some(Mapping::start(&buffer, wgpu::MapMode::Write, &index)));
         self.current = (self.current + 1) % self.mappings.len();
-    }
-
-    /// Waits until everything has arrived, and leaves the ring mapped.
-    pub(super) async fn finish(mut self) -> Result<()> {
-        if !self.targets.is_empty() {
-            self.flush();
-        }
-        for mapping in &mut self.mappings {
-            self.executor.context.finish(mapping).await?;
-        }
         Ok(())
     }
 
-    /// Uploads the layout's constants; `progress` hears of the bytes done.
-    pub(super) async fn constants(
+    /// Proves that everything has arrived, and leaves the ring mapped.
+    pub(super) async fn finish(mut self) -> Result<()> {
+        if !self.targets.is_empty() {
+            self.flush()?;
+        }
+        for mapping in self.mappings.iter_mut().flatten() {
+            self.executor.context.finish(mapping).await?;
+        }
+        self.executor.prove().await
+    }
+}
+
+impl Executor {
+    /// Uploads some of the layout's constants; `progress` hears of the bytes done.
+    pub(super) async fn upload(
         &mut self,
-        graph: &Graph,
-        weights: &Weights,
+        contents: &[(Slice, Content)],
+        (graph, weights): (&Graph, &Weights),
         progress: &mut impl FnMut(u64),
     ) -> Result<()> {
-        let (mut bytes, mut done) = (Vec::with_capacity(self.capacity()), 0);
-        for (slice, content) in std::mem::take(&mut self.executor.layout.contents) {
-            let piece = match &content {
+        let mut uploader = Uploader::new(self);
+        let (mut bytes, mut done) = (Vec::with_capacity(uploader.capacity()), 0);
+        for (slice, content) in contents {
+            let piece = match content {
                 Content::Tiles { format, cols, sources } => {
                     let band = TILING.tile_bytes(*format, *cols) * sources[0].stride;
-                    self.capacity() / band * band
+                    uploader.capacity() / band * band
                 }
                 _ => slice.size as usize,
             };
             for range in pieces(0..slice.size as usize, piece) {
                 bytes.clear();
                 bytes.resize(range.len(), 0);
-                produce(graph, weights, &content, range.start, &mut bytes).await?;
-                self.write(slice, range.start as u64, &bytes).await?;
+                produce(graph, weights, content, range.start, &mut bytes).await?;
+                uploader.write(*slice, range.start as u64, &bytes).await?;
                 done += range.len() as u64;
                 progress(done);
             }
         }
-        Ok(())
+        uploader.finish().await
     }
 }
 

@@ -1,15 +1,29 @@
 //! Lowers the ops around a KV cache: a dispatch for each of its pools.
 
+use std::ops::Range;
+
 use super::{EACH_RUN, EACH_TOKEN, Lowering, fixed, onto};
-use crate::graph::{Attention, CacheId, RopeStore, ValueId};
+use crate::graph::{Attention, CacheId, Heads, RopeStore, ValueId};
 use crate::kernel::{Kernel, Layer, Part, Target};
+use crate::plan::Sizes;
 use crate::plan::program::Access::{Read, Update, Write};
 use crate::plan::program::{Axis, Binding, Cost, Count, Slice};
 use crate::plan::shard::{Pool, page_bytes, pieces};
 use crate::step::PAGE;
 
 /// The most keys that one prefill dispatch attends to, which bounds its time at any depth.
-const KEY_WINDOW: usize = 4096;
+pub(in crate::plan) const KEY_WINDOW: usize = 4096;
+
+/// The positions that each prefill dispatch over a pool covers.
+pub(in crate::plan) fn key_windows(
+    heads: Heads,
+    pool: &Pool,
+    sizes: Sizes,
+) -> impl Iterator<Item = Range<usize>> + use<> {
+    // A small pool, or a short sliding window, bounds a dispatch's keys by itself.
+    let most = heads.window.unwrap_or(usize::MAX).min(pool.pages.len() * PAGE);
+    pieces(0..sizes.pages * PAGE, if most > KEY_WINDOW { KEY_WINDOW } else { usize::MAX })
+}
 
 fn pool_part(pool: &Pool, scalar: f32) -> Part {
     Part {
@@ -84,11 +98,7 @@ impl Lowering<'_> {
     pub(super) fn prefill(&mut self, op: &Attention) {
         let layer = self.layer(op.cache, op.qkv);
         for pool in &self.placed.pools[op.cache.0] {
-            // A small pool, or a short sliding window, bounds a dispatch's keys by itself.
-            let most = layer.heads.window.unwrap_or(usize::MAX).min(pool.pages.len() * PAGE);
-            for keys in
-                pieces(0..self.placed.sizes.pages * PAGE, if most > KEY_WINDOW { KEY_WINDOW } else { usize::MAX })
-            {
+            for keys in key_windows(layer.heads, pool, self.placed.sizes) {
                 let kernel = self.target.attention_prefill(layer, op);
                 let rows = Count::LongestRun(layer.heads.heads / layer.heads.kv_heads);
                 let grid = [Axis(rows, 4 * kernel.constant("TEAMS")), fixed(pool.heads.len(), 1), EACH_RUN];

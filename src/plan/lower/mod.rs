@@ -6,6 +6,7 @@ mod product;
 
 use std::collections::HashMap;
 
+pub(super) use self::attention::{KEY_WINDOW, key_windows};
 use self::product::Ends;
 use super::memory::Memory;
 use super::place::{Placed, Placement};
