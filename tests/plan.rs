@@ -89,7 +89,7 @@ fn any_limits_and_budget_give_a_plan_within_them_or_alternatives_that_fit() {
 
 #[test]
 fn a_context_that_was_not_asked_for_is_lowered_to_fit_with_a_note() {
-    let options = Options { memory: Some(300 << 20), ..Options::default() };
+    let options = Options { memory: Some(272 << 20), ..Options::default() };
     let plan = Plan::new(&model("Q4_0"), &Profile::default(), &options).unwrap();
     assert!((256..8192).contains(&plan.context()));
     assert!(plan.report().notes[0].contains(&plan.context().to_string()));
