@@ -11,16 +11,16 @@
 fn store(token: u32, thread: u32, factor: f32) {
     for (var group = thread; group < COLS / 32; group += THREADS) {
         var x: array<vec4f, 8>;
-        var top = 0u;
+        var top = vec2u(0);
 #unroll i in 8
         x[i] = input_quad(token, 8 * group + i);
-        top = max(top, peak_bits(x[i]));
+        top[i / 4] = max(top[i / 4], peak_bits(x[i]));
 #end
-        let peak = bitcast<f32>(top);
+        let peak = bitcast<vec2f>(top);
         var packed: Packed;
 #unroll i in 4
-        packed.low[i] = to_bytes(x[i], peak);
-        packed.high[i] = to_bytes(x[4 + i], peak);
+        packed.low[i] = to_bytes(x[i], peak.x);
+        packed.high[i] = to_bytes(x[4 + i], peak.y);
 #end
         let ones = vec4u(0x01010101);
         packed.scale = factor * peak / 127;

@@ -1,11 +1,12 @@
 // Activations as signed bytes, for integer dot products.
 
-// 32 activations: x = scale * q. `sums` adds up the x of each half, for the weights' offsets.
+// 32 activations: x = scale * q, with a scale for each 16, which halves the damage that outlying channels do.
+// `sums` adds up the x of each 16, for the weights' offsets.
 struct Packed {
     low: vec4u,
     high: vec4u,
+    scale: vec2f,
     sums: vec2f,
-    scale: f32,
 }
 
 // The largest magnitude, as bits. These order like the floats, with NaN on top, so that a NaN reaches the scale.

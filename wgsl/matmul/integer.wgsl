@@ -31,15 +31,15 @@ fn stage_inputs(thread: u32, group: u32) {
 }
 
 fn add_group(start: f32, w: Group, x: Packed) -> f32 {
-    let low = dot16(w.low, x.low);
-    let high = dot16(w.high, x.high);
+    let low = x.scale.x * f32(dot16(w.low, x.low));
+    let high = f32(dot16(w.high, x.high));
 #if HALVES
-    var sum = fma(fma(w.scale.x, f32(low), w.scale.y * f32(high)), x.scale, start);
+    var sum = fma(w.scale.y, x.scale.y * high, fma(w.scale.x, low, start));
 #if OFFSETS
     sum = fma(w.offset.x, x.sums.x, fma(w.offset.y, x.sums.y, sum));
 #end
 #else
-    var sum = fma(w.scale.x * f32(low + high), x.scale, start);
+    var sum = fma(w.scale.x, fma(x.scale.y, high, low), start);
 #if OFFSETS
     sum = fma(w.offset.x, x.sums.x + x.sums.y, sum);
 #end

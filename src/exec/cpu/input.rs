@@ -14,17 +14,15 @@ pub(super) const GROUPS: usize = CHUNK / GROUP;
 /// Tokens in one task.
 const TASK: usize = 8;
 
-/// 32 activations, as `scale * q`.
+/// 32 activations, as `scale * q`. A scale for each 16, and not for all, halves the damage that outlying channels do.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Quantized {
     /// Four signed bytes a word.
     pub q: [u32; 8],
-    pub scale: f32,
-    /// Of all `q`.
-    pub sum: f32,
-    /// Of the first 16, and of the last.
-    pub half_sums: [f32; 2],
+    pub scales: [f32; 2],
+    /// Of `scale * q`: over the first 16, and over all.
+    pub sums: [f32; 2],
 }
 
 const _: () = assert!(size_of::<Quantized>() == QUANTIZED_GROUP);
@@ -114,22 +112,21 @@ fn quantize<S: Simd>(simd: S, values: &[f32; GROUP]) -> Quantized {
     // Adding this rounds to an integer, and leaves it in the low bits.
     const ROUND: f32 = (3 << 22) as f32;
     let zero = Floats::splat(simd, 0.0);
-    // The floor keeps the inverse finite.
-    let mut extreme = Floats::splat(simd, 1e-20);
-    for values in values.chunks_exact(S::LANES) {
-        extreme = extreme.max((Floats::load(simd, values).words() & 0x7fff_ffff).floats());
-    }
-    let scale = extreme.largest() / 127.0;
-    let (mut q, mut half_sums) = ([0; 8], [0.0; 2]);
-    for half in 0..2 {
+    let mut out = Quantized::zeroed();
+    for (half, values) in values.chunks_exact(16).enumerate() {
+        // The floor keeps the inverse finite.
+        let mut extreme = Floats::splat(simd, 1e-20);
+        for values in values.chunks_exact(S::LANES) {
+            extreme = extreme.max((Floats::load(simd, values).words() & 0x7fff_ffff).floats());
+        }
+        let scale = extreme.largest() / 127.0;
         let mut sums = zero;
-        for vector in 0..16 / S::LANES {
-            let at = 16 * half + vector * S::LANES;
+        for at in (0..16).step_by(S::LANES) {
             let rounded = Floats::load(simd, &values[at..]) * scale.recip() + ROUND;
-            rounded.words().store_low_bytes(&mut bytemuck::cast_slice_mut(&mut q)[at..]);
+            rounded.words().store_low_bytes(&mut bytemuck::cast_slice_mut(&mut out.q)[16 * half + at..]);
             sums = sums + (rounded - ROUND);
         }
-        half_sums[half] = sums.sum();
+        (out.scales[half], out.sums[half]) = (scale, out.sums[0] + scale * sums.sum());
     }
-    Quantized { q, scale, sum: half_sums[0] + half_sums[1], half_sums }
+    out
 }

@@ -255,10 +255,9 @@ fn add_group<S: Simd, const R: usize, const T: usize>(
     (input, g): (&[[Quantized; GROUPS]; T], usize),
     sums: &mut [[Floats<S>; R]; T],
 ) {
-    let (parts, words) = if halves { (2, 4) } else { (1, 8) };
-    for part in 0..parts {
+    for half in 0..2 {
         let mut dots = [[Words::splat(simd, 0); R]; T];
-        for k in part * words..(part + 1) * words {
+        for k in 4 * half..4 * half + 4 {
             for t in 0..T {
                 let x = Words::splat(simd, input[t][g].q[k]);
                 for r in 0..R {
@@ -268,11 +267,13 @@ fn add_group<S: Simd, const R: usize, const T: usize>(
         }
         for t in 0..T {
             let x = &input[t][g];
-            let sum = Floats::splat(simd, if halves { x.half_sums[part] } else { x.sum });
+            let sum = Floats::splat(simd, if halves && half == 1 { x.sums[1] - x.sums[0] } else { x.sums[half] });
             for r in 0..R {
-                let product =
-                    dots[t][r].dot_end(range).mul_add(weights[r].scales[part], sum * weights[r].offsets[part]);
-                sums[t][r] = product.mul_add(Floats::splat(simd, x.scale), sums[t][r]);
+                let product = dots[t][r].dot_end(range) * x.scales[half];
+                sums[t][r] = product.mul_add(weights[r].scales[half], sums[t][r]);
+                if halves || half == 1 {
+                    sums[t][r] = sum.mul_add(weights[r].offsets[half], sums[t][r]);
+                }
             }
         }
     }
