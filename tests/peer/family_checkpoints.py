@@ -30,7 +30,7 @@ class Case:
     dtype: str = "BF16"
 
 
-def text(model_type: str, layers: int = 3, **keys: Any) -> Config:
+def text(model_type: str, layers: int = 3, /, **keys: Any) -> Config:
     """The sizes all differ, so that none can stand in for another."""
     sizes = {"hidden_size": 160, "intermediate_size": 352, "vocab_size": 500, "max_position_embeddings": 8192}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64}

@@ -114,7 +114,7 @@ CASES = {
 
 
 def enlarged(s: Shape) -> Shape:
-    """About 100M weights, in rows of whole blocks of every format."""
+    """From 40M to 170M weights, in rows of whole blocks of every format."""
     layers = s.layers.replace("P", "") * (1 if s.sharing else max(1, 8 // len(s.layers)))
     head = 256 if s.is_delta else 512 if s.window_head else 64 if s.family == "gpt-oss" else 128
     return replace(

@@ -48,7 +48,7 @@ def save(name: str, settings: dict[str, Any], tensors: list[Tensor], logits: np.
 
 def main(only: str = "") -> None:
     OUT.mkdir(exist_ok=True)
-    layouts = [("gguf", family_gguf.CASES, from_llama_cpp), ("hf", family_checkpoints.CASES, from_transformers)]
+    layouts = [("gguf", [*family_gguf.CASES], from_llama_cpp), ("hf", [*family_checkpoints.CASES], from_transformers)]
     for layout, cases, record in layouts:
         for name in cases:
             if only in f"{name}.{layout}":
