@@ -25,6 +25,7 @@ pub use engine::{Engine, Event, Finish, Outcome, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
 pub use exec::gpu::{Allocations, KernelTime};
 pub use model::Model;
+pub use models::Pooling;
 pub use plan::{DeviceMemory, HostMemory, Options, Plan, Report};
 pub use profile::{Kind, Profile};
 pub use quant::Format;

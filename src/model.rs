@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::error::{Error, Result};
 use crate::file::{self, Checkpoint, Layout, Metadata, Source, Value};
 use crate::graph::Graph;
-use crate::models;
+use crate::models::{self, Pooling};
 use crate::step::Sampling;
 use crate::text::{Files, Tokenizer};
 use crate::weights::Weights;
@@ -96,9 +96,22 @@ impl Model {
             tokenizer_config: read("tokenizer_config.json")?,
             chat_template: read("chat_template.jinja")?,
             special_tokens_map: read("special_tokens_map.json")?,
-            config: read("config.json")?,
+            config: read("config.json")?.as_deref().map(file::standard_json),
             generation_config: read("generation_config.json")?,
         })
+    }
+
+    /// How the model makes one embedding of a text's tokens; `None` if it does not say, as most that chat do not.
+    ///
+    /// # Errors
+    /// If it pools in another way, or passes the result through layers that snugfit does not run.
+    pub fn pooling(&self) -> Result<Option<Pooling>> {
+        models::pooling(&self.checkpoint)
+    }
+
+    /// The most tokens of a text that sentence-transformers would embed, if the model is one of theirs and says.
+    pub(crate) fn longest_text(&self) -> Result<Option<usize>> {
+        models::longest_text(&self.checkpoint)
     }
 
     /// Whether some of the weights were not on this machine when the model was opened.

@@ -54,8 +54,24 @@ impl std::fmt::Display for Value {
 /// Reads a JSON object, joining the keys of nested objects with dots. Nulls and lists of objects are left out.
 pub(crate) fn from_json(text: &str) -> serde_json::Result<Metadata> {
     let mut metadata = Metadata::new();
-    flatten("", serde_json::from_str(text)?, &mut metadata);
+    flatten("", serde_json::from_str(&standard_json(text))?, &mut metadata);
     Ok(metadata)
+}
+
+/// Python writes infinity as a bare word, which JSON lacks. It becomes a number that is infinite as an f32.
+pub(crate) fn standard_json(text: &str) -> String {
+    let (mut out, mut quoted) = (String::with_capacity(text.len()), false);
+    for piece in text.split_inclusive('"') {
+        out += &if quoted { piece.into() } else { piece.replace("Infinity", "1e308") };
+        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        quoted = !quoted || backslashes % 2 == 1;
+    }
+    out
+}
+
+/// A number, also in the form that transformers gives those that are not finite: `{"__float__": "Infinity"}`.
+fn float(json: &Json) -> Option<f32> {
+    json.as_f64().map(|number| number as f32).or_else(|| json.get("__float__")?.as_str()?.parse().ok())
 }
 
 fn flatten(prefix: &str, object: serde_json::Map<String, Json>, metadata: &mut Metadata) {
@@ -72,10 +88,9 @@ fn flatten(prefix: &str, object: serde_json::Map<String, Json>, metadata: &mut M
             Json::Bool(truth) => Some(Value::Bool(truth)),
             Json::Number(number) => number.as_i64().map(Value::Integer).or(number.as_f64().map(Value::Float)),
             Json::String(text) => Some(Value::Text(text)),
-            list @ Json::Array(_) => (Vec::deserialize(&list).map(Value::Integers))
-                .or_else(|_| Vec::deserialize(&list).map(Value::Floats))
-                .or_else(|_| Vec::deserialize(&list).map(Value::Texts))
-                .ok(),
+            ref list @ Json::Array(ref items) => (Vec::deserialize(list).map(Value::Integers).ok())
+                .or_else(|| items.iter().map(float).collect::<Option<_>>().map(Value::Floats))
+                .or_else(|| Vec::deserialize(list).map(Value::Texts).ok()),
         };
         metadata.extend(value.map(|value| (key, value)));
     }

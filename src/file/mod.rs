@@ -20,9 +20,7 @@ use std::collections::BTreeMap;
 use folder::{Folder, shard_names};
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use local::{model_name, open};
-#[cfg(test)]
-pub(crate) use metadata::from_json;
-pub(crate) use metadata::{Metadata, Value};
+pub(crate) use metadata::{Metadata, Value, from_json, standard_json};
 pub(crate) use source::Source;
 
 use crate::error::Result;
@@ -46,9 +44,26 @@ impl Tensor {
         self.format.bytes(self.cols as u64)
     }
 
+    pub(crate) fn region(&self) -> Region {
+        let Self { rows, file, offset, .. } = *self;
+        Region { name: self.name.clone(), rows, row_bytes: self.row_bytes(), file, offset }
+    }
+}
+
+/// Where a tensor's rows lie, whatever they mean.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Region {
+    pub name: String,
+    pub rows: usize,
+    pub row_bytes: u64,
+    pub file: usize,
+    pub offset: u64,
+}
+
+impl Region {
     /// Where in its file these rows lie.
     pub(crate) fn span(&self, rows: std::ops::Range<usize>) -> std::ops::Range<u64> {
-        self.offset + rows.start as u64 * self.row_bytes()..self.offset + rows.end as u64 * self.row_bytes()
+        self.offset + rows.start as u64 * self.row_bytes..self.offset + rows.end as u64 * self.row_bytes
     }
 }
 
@@ -56,6 +71,9 @@ impl Tensor {
 #[derive(Clone, Debug)]
 pub(crate) enum Entry {
     Known(Tensor),
+    /// Plain bytes, which only the model's family can make sense of.
+    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "safetensors come in folders"))]
+    Bytes(Region),
     /// The name of its type.
     Unknown(String),
 }

@@ -5,20 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use safetensors::Dtype;
 
 use super::source::MAX_SETTINGS;
-use super::{Checkpoint, Entry, Folder, Header, Layout, Source, Tensor};
+use super::{Checkpoint, Entry, Folder, Header, Layout, Region, Source, Tensor};
 use crate::error::{Bytes, Result};
 use crate::quant::Format;
 
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 pub(super) const SINGLE: &str = "model.safetensors";
-const SIDECARS: [&str; 6] = [
+const SIDECARS: [&str; 9] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
 ];
 
 /// Opens the model in a folder, or the one there that the file `named` belongs to.
@@ -86,6 +89,7 @@ async fn read(source: &Source, file: usize, header: &mut Header) -> Result<()> {
             Dtype::F32 => known(Format::F32),
             Dtype::F16 => known(Format::F16),
             Dtype::BF16 => known(Format::BF16),
+            Dtype::U8 => Entry::Bytes(Region { name: name.clone(), rows, row_bytes: cols as u64, file, offset }),
             other => Entry::Unknown(other.to_string()),
         };
         header.add(source, name, entry)?;

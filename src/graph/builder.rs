@@ -2,9 +2,8 @@
 
 use super::{
     Activation, Attention, CacheId, Columns, Graph, Head, Heads, Index, Matrix, Norm, Op, Rope, RopeStore, State,
-    StateId, Then, ValueId, Weight, WeightId,
+    StateId, Then, ValueId, View, Weight, WeightId,
 };
-use crate::file::Tensor;
 use crate::quant::Format;
 
 /// A graph under construction.
@@ -19,13 +18,15 @@ pub(crate) struct Builder {
 
 impl Builder {
     /// Adds a matrix, which runs in the format that it is stored in.
-    pub(crate) fn matrix(&mut self, tensor: Tensor) -> WeightId {
+    pub(crate) fn matrix(&mut self, tensor: impl Into<View>) -> WeightId {
+        let tensor = tensor.into();
         self.weights.push(Weight { format: tensor.format, tensor });
         WeightId(self.weights.len() - 1)
     }
 
     /// Adds a vector, which runs as F32.
-    pub(crate) fn vector(&mut self, tensor: Tensor) -> WeightId {
+    pub(crate) fn vector(&mut self, tensor: impl Into<View>) -> WeightId {
+        let tensor = tensor.into();
         self.weights.push(Weight { format: Format::F32, tensor });
         WeightId(self.weights.len() - 1)
     }

@@ -4,11 +4,12 @@
 
 mod builder;
 mod op;
+mod view;
 
 pub(crate) use builder::Builder;
 pub(crate) use op::*;
+pub(crate) use view::{Map, Origin, Pick, View};
 
-use crate::file::Tensor;
 use crate::quant::{Format, GROUP};
 
 /// An index into [`Graph::weights`].
@@ -30,7 +31,7 @@ pub(crate) struct StateId(pub usize);
 /// A tensor, and the format that it runs in. Vectors have one row and run as F32.
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
-    pub tensor: Tensor,
+    pub tensor: View,
     pub format: Format,
 }
 
@@ -100,10 +101,10 @@ impl Graph {
         }
     }
 
-    /// Runs every float matrix in `format`, where its rows are whole blocks.
+    /// Runs every float matrix but the sensitive ones in `format`, where its rows are whole blocks.
     pub(crate) fn quantize(&mut self, format: Format) {
         for Weight { tensor, format: running } in &mut self.weights {
-            if tensor.rows > 1 && tensor.format.is_float() && tensor.cols.is_multiple_of(GROUP) {
+            if tensor.rows > 1 && !tensor.sensitive && tensor.format.is_float() && tensor.cols.is_multiple_of(GROUP) {
                 *running = format;
             }
         }

@@ -1,29 +1,54 @@
 //! Model families. Each is one file that turns a header into a graph, over the shared layers.
 
+mod bert;
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
 mod layers;
 mod llama;
+mod mistral;
 mod names;
+mod nemotron_h;
+mod phi3;
+mod pooling;
+mod qwen;
+mod qwen35;
 pub(crate) mod rope;
 mod settings;
 #[cfg(test)]
 mod tests;
 
 use layers::Layers;
+pub use pooling::Pooling;
+pub(crate) use pooling::{longest_text, pooling};
 use settings::Settings;
 
 use crate::error::{Error, Result};
-use crate::file::{Header, Layout};
+use crate::file::{self, Header, Layout};
 use crate::graph::Graph;
 
 struct Family {
     /// Its `general.architecture` in GGUF.
     gguf: &'static [&'static str],
-    /// Its `model_type` in `config.json`.
+    /// Its `model_type` in `config.json`, and those of the wrappers that add images or sound to it.
     transformers: &'static [&'static str],
+    /// What transformers assumes where `config.json` is silent, as JSON.
+    defaults: &'static str,
     build: fn(&Settings, Layers) -> Result<Graph>,
 }
 
-const FAMILIES: &[Family] = &[Family { gguf: &["llama"], transformers: &["llama", "mistral"], build: llama::build }];
+const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    mistral::FAMILY,
+    qwen35::FAMILY,
+    qwen::FAMILY,
+    gemma4::FAMILY,
+    gemma3::FAMILY,
+    gpt_oss::FAMILY,
+    nemotron_h::FAMILY,
+    phi3::FAMILY,
+    bert::FAMILY,
+];
 
 impl Family {
     fn names(&self, layout: Layout) -> &'static [&'static str] {
@@ -32,6 +57,27 @@ impl Family {
             Layout::Transformers => self.transformers,
         }
     }
+
+    fn find(architecture: &str, layout: Layout) -> Result<&'static Self> {
+        FAMILIES.iter().find(|family| family.names(layout).contains(&architecture)).ok_or_else(|| {
+            let supported: Vec<&str> = FAMILIES.iter().flat_map(|family| family.names(layout)).copied().collect();
+            Error::Unsupported(format!(
+                "the architecture {architecture:?} is not supported\n  use a model of one that is: {}",
+                supported.join(", ")
+            ))
+        })
+    }
+}
+
+/// Calls `then` with the family and the settings of the text model.
+fn with_settings<T>(header: &Header, then: impl FnOnce(&Family, &Settings) -> Result<T>) -> Result<T> {
+    let layout = header.layout;
+    let outer = Family::find(Settings::new(&header.metadata, layout)?.architecture, layout)?;
+    let metadata = settings::text_model(header, file::from_json(outer.defaults).expect("defaults are JSON"));
+    let settings = Settings::new(&metadata, layout)?;
+    let known = outer.names(layout).contains(&settings.architecture);
+    settings.allow(known, names::ARCHITECTURE, "a wrapper made for another family")?;
+    then(outer, &settings)
 }
 
 /// What the model computes. Every shape in the graph has been checked.
@@ -41,21 +87,16 @@ pub(crate) fn graph(header: &Header) -> Result<Graph> {
             "this file holds a vocabulary only, and no weights\n  it can tokenize; to run, get the whole model".into(),
         ));
     }
-    let settings = Settings::new(header)?;
-    let architecture = settings.architecture;
-    let Some(family) = FAMILIES.iter().find(|family| family.names(header.layout).contains(&architecture)) else {
-        let supported: Vec<&str> = FAMILIES.iter().flat_map(|family| family.names(header.layout)).copied().collect();
-        return Err(Error::Unsupported(format!(
-            "the architecture {architecture:?} is not supported\n  use a model of one that is: {}",
-            supported.join(", ")
-        )));
-    };
-    settings.refuse(names::PACKING, "weights quantized for another engine")?;
-    settings.refuse(names::ADAPTER, "an adapter's weights alone")?;
-    (family.build)(&settings, Layers::new(header))
+    with_settings(header, |family, settings| {
+        if (settings.architecture, settings.text(names::PACKING)?) != ("gpt_oss", Some("mxfp4")) {
+            settings.refuse(names::PACKING, "weights quantized for another engine")?;
+        }
+        settings.refuse(names::ADAPTER, "an adapter's weights alone")?;
+        (family.build)(settings, Layers::new(header, *settings)?)
+    })
 }
 
 /// The longest context that the model was made for, in tokens.
 pub(crate) fn trained_context(header: &Header) -> Result<usize> {
-    Settings::new(header)?.context()
+    with_settings(header, |_, settings| settings.context())
 }

@@ -2,14 +2,15 @@
 
 #[cfg(test)]
 mod tests;
+mod view;
 mod zeros;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::error::{Error, Result};
-use crate::file::{Source, Tensor};
-use crate::graph::{Graph, Rope, Weight};
+use crate::file::Source;
+use crate::graph::{Graph, Rope, View, Weight};
 use crate::quant::{self, Format};
 
 /// The bytes of a model's tensors.
@@ -32,12 +33,10 @@ impl Weights {
 
     /// Whole rows of a weight, as a file in `weight.format` would hold them.
     pub(crate) async fn rows(&self, weight: &Weight, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        let (tensor, source) = (&weight.tensor, &self.sources[weight.tensor.file]);
-        let stored = source.read(tensor.span(rows)).await?;
-        if !quant::all_finite(tensor.format, &stored) {
-            return Err(source.damaged(format_args!("tensor {} holds a NaN or an infinity", tensor.name)));
+        if rows.is_empty() {
+            return Ok(Cow::Borrowed(&[]));
         }
-        zeros::check_rows(source, tensor, &stored)?;
+        let (tensor, stored) = (&weight.tensor, self.read(&weight.tensor, rows).await?);
         if weight.format == tensor.format {
             Ok(stored)
         } else {
@@ -47,7 +46,8 @@ impl Weights {
 
     /// Lets the system take back the memory of rows that have been copied elsewhere. They can still be read.
     pub(crate) fn release(&self, weight: &Weight, rows: Range<usize>) {
-        self.sources[weight.tensor.file].release(weight.tensor.span(rows));
+        if !rows.is_empty() {
+ self.forget(&weight.tensor, rows); }
     }
 
     /// The values of a vector.
@@ -60,15 +60,14 @@ impl Weights {
         let Some(weight) = rope.divisors.map(|id| graph.weight(id)) else { return Ok(rope.frequencies.clone()) };
         let divisors = self.vector(weight).await?;
         if let Some(divisor) = divisors.iter().find(|&&divisor| divisor <= 0.0) {
-            let Tensor { name, file, .. } = &weight.tensor;
-            return Err(self.sources[*file].damaged(format_args!("tensor {name} divides a frequency by {divisor}")));
+            return Err(self.damaged(&weight.tensor, &format!("divides a frequency by {divisor}")));
         }
         Ok(rope.frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / f64::from(divisor)).collect())
     }
 }
 
-fn convert(tensor: &Tensor, stored: &[u8], format: Format) -> Result<Vec<u8>> {
-    let rows = stored.chunks_exact(tensor.row_bytes() as usize);
+fn convert(tensor: &View, stored: &[u8], format: Format) -> Result<Vec<u8>> {
+    let rows = stored.chunks_exact(tensor.row_bytes());
     let row_bytes = format.bytes(tensor.cols as u64) as usize;
     let (mut values, mut converted) = (vec![0.0; tensor.cols], vec![0; rows.len() * row_bytes]);
     for (row, out) in rows.zip(converted.chunks_exact_mut(row_bytes)) {

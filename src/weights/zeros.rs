@@ -3,17 +3,17 @@
 //! Models have zero biases, zero rows (padding, unused tokens, whole experts) and zero columns. A download stops at
 //! any byte, and leaves zeros up to the end of the file or of the piece that it was fetching. So these are refused:
 //!
-//! - a matrix or a norm that is all zeros;
+//! - a matrix or a norm that is all zeros, unless it is one expert among others, or a norm centred on zero;
 //! - 64 KiB of zeros anywhere that *tear* a row: they begin or end well inside it, in columns that the next row
 //!   outwards does use;
 //! - zeros at the end of a file's last matrix or norm, if they tear a row or cover more rows than padding would.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::error::{Error, Result};
-use crate::file::{Source, Tensor};
-use crate::graph::{Graph, Matrix, Op, WeightId};
+use crate::file::{Region, Source};
+use crate::graph::{Graph, Index, Map, Op, Origin, WeightId};
 
 /// Zero bytes at one end of a row that are no longer chance.
 const TEAR: usize = 32;
@@ -25,42 +25,66 @@ const PIECE: u64 = 64 << 10;
 const PADDING: usize = 8;
 /// One part in this many of the ordinary tokens may be untrained.
 const UNTRAINED: usize = 64;
+/// The tensors of one expert.
+const EXPERT: usize = 3;
 
 /// The checks that concern whole tensors. In a sound model they read one piece of each.
 pub(super) async fn check(sources: &[Source], graph: &Graph, words: Option<usize>) -> Result<()> {
-    let biases = biases(graph);
-    let mut ids: Vec<WeightId> = (0..graph.weights.len()).map(WeightId).filter(|id| !biases.contains(id)).collect();
-    ids.sort_by_key(|&id| (graph.weight(id).tensor.file, graph.weight(id).tensor.offset));
-    for (at, &id) in ids.iter().enumerate() {
-        let tensor = &graph.weight(id).tensor;
-        let source = &sources[tensor.file];
-        let (size, row) = (tensor.rows as u64 * tensor.row_bytes(), tensor.row_bytes());
-        let filled = filled(source, tensor.span(0..tensor.rows)).await?;
-        if filled == 0 {
-            return Err(unfinished(source, tensor, "is all zeros"));
-        }
-        if ids.get(at + 1).is_some_and(|&next| graph.weight(next).tensor.file == tensor.file) {
+    // By file and offset: each region, its weight, and its length without the zeros at its end.
+    let mut found = BTreeMap::new();
+    for (id, view) in graph.weights.iter().map(|weight| &weight.tensor).enumerate() {
+        let (centred, mut blank) = (matches!(*view.origin, Origin::Values(_, Map::PlusOne)), true);
+        if view.may_be_zero {
             continue;
         }
-        let rows = filled.div_ceil(row) as usize;
-        let last_two = source.read(tensor.span(rows.saturating_sub(2)..rows)).await?;
-        let torn = tears_end(&last_two, row as usize) && size - filled >= 2 * TEAR as u64;
-        let per_token = id == graph.head.matrix.weight
-            || graph.ops.iter().any(|op| matches!(op, Op::Embed { table, .. } if *table == id));
-        let least = match words {
-            Some(words) if per_token => (words - words / UNTRAINED).min(tensor.rows),
-            _ => tensor.rows - tensor.rows / PADDING,
+        for region in view.regions() {
+            let filled = filled(&sources[region.file], region.span(0..region.rows)).await?;
+            blank &= filled == 0;
+            if filled > 0 || !centred {
+                found.insert((region.file, region.offset), (region, WeightId(id), filled));
+            }
+        }
+        if blank && !centred {
+            let region = &view.regions()[0];
+            return Err(unfinished(&sources[region.file], region, "is all zeros"));
+        }
+    }
+    for (file, source) in sources.iter().enumerate() {
+        let from_end = found.range((file, 0)..(file + 1, 0)).rev().map(|(_, entry)| entry);
+        // A file may end in an expert that is all zeros.
+        let Some((_, (region, id, filled))) = from_end.enumerate().find(|(at, entry)| entry.2 > 0 || *at == EXPERT)
+        else {
+            continue;
         };
-        if torn || rows < least {
-            return Err(unfinished(source, tensor, &format!("ends in {} zero bytes", size - filled)));
+        let (zeros, rows) = (region.rows as u64 * region.row_bytes - filled, filled.div_ceil(region.row_bytes) as usize);
+        let last_two = source.read(region.span(rows.saturating_sub(2)..rows)).await?;
+        let torn = tears_end(&last_two, region.row_bytes as usize) && zeros >= 2 * TEAR as u64;
+        if torn || rows < least_rows(graph, *id, region.rows, words) {
+            return Err(unfinished(source, region, &format!("ends in {zeros} zero bytes")));
         }
     }
     Ok(())
 }
 
+/// How many of a stored tensor's rows cannot be padding.
+fn least_rows(graph: &Graph, id: WeightId, rows: usize, words: Option<usize>) -> usize {
+    let per_token = id == graph.head.matrix.weight
+        || graph.ops.iter().any(|op| matches!(op, Op::Embed { table, index: Index::Token, .. } if *table == id));
+    let experts = graph.ops.iter().find_map(|op| match op {
+        Op::Experts(op) => {
+            [op.gate, Some(op.up), Some(op.down)].iter().flatten().any(|each| each.weight == id).then_some(op.count)
+        }
+        _ => None,
+    });
+    match words {
+        Some(words) if per_token => (words - words / UNTRAINED).min(rows),
+        _ => rows - rows / experts.map_or(PADDING, |count| count.clamp(2, PADDING)),
+    }
+}
+
 /// Looks for a hole among whole rows. In a sound model it reads a few bytes of each probe.
-pub(super) fn check_rows(source: &Source, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
-    let row = tensor.row_bytes() as usize;
+pub(super) fn check_rows(source: &Source, tensor: &Region, bytes: &[u8]) -> Result<()> {
+    let row = tensor.row_bytes as usize;
     let mut at = 0;
     while let Some(probe) = bytes.get(at..at + PROBE) {
         if !is_zero(probe) {
@@ -112,16 +136,7 @@ fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().all(|&byte| byte == 0)
 }
 
-fn biases(graph: &Graph) -> HashSet<WeightId> {
-    let matrices = graph.ops.iter().flat_map(|op| match op {
-        Op::Linear { matrices, .. } => matrices.clone(),
-        Op::GatedLinear { gate, up, .. } => vec![*gate, *up],
-        _ => Vec::new(),
-    });
-    matrices.chain([graph.head.matrix]).filter_map(|Matrix { bias, .. }| bias).collect()
-}
-
-fn unfinished(source: &Source, tensor: &Tensor, how: &str) -> Error {
+fn unfinished(source: &Source, tensor: &Region, how: &str) -> Error {
     Error::BadModel(format!(
         "{} looks like an unfinished download: tensor {} {how}\n  finish the download, or download it again",
         source.name(),
