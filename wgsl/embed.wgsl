@@ -8,6 +8,7 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
+    prepare_decoder(id.x % THREADS);
     // An id below the shard wraps around, and so is out of range too.
     let row = resolve(token_at(id.y).id) - part.first;
     if row >= part.count || id.x >= GROUPS {

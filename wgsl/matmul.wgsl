@@ -28,6 +28,7 @@ fn tile_row(lane: u32, r: u32) -> u32 {
 // Tokens vary fastest over the grid, so that workgroups that share weights run together and find them cached.
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id: vec3u) {
+    prepare_decoder(thread);
     let first_token = id.x * TILE_TOKENS;
     let first_row = id.y * TILE_ROWS;
     let lane = thread % LANES;

@@ -48,6 +48,7 @@ fn total(token: u32, row: u32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
+    prepare_decoder(thread.index);
     let count = select(batch.token_count, batch.draw_count, HEAD == 1);
     let first_token = id.y * TOKENS;
     let first_row = id.x * TILE;

@@ -69,13 +69,14 @@ fn subjects() -> Vec<Subject> {
     let product = |format, rows, cols, ending, size| Subject::Product { format, rows, cols, ending, size };
     let mut all = Vec::new();
     for &format in Format::ALL {
-        let cols = if format.spec().block == 256 { 768 } else { 576 };
+        let cols = if format.spec().block > 64 { 768 } else { 576 };
         all.extend([Subject::Embed { format, cols }, product(format, 204, cols, Ending::Normed, 1.0)]);
     }
     let gated = |activation, up| Ending::Gated { activation, up };
     all.extend([
         product(Format::F16, 12, 100, Ending::Normed, 1.0),
         product(Format::Q4_0, 36, 2880, Ending::Residual, 70_000.0),
+        product(Format::MXFP4, 36, 96, Ending::Residual, 1.0),
         product(Format::Q4_K, 8200, 256, Ending::Residual, 1.0),
         product(Format::Q6_K, 24, 9472, Ending::Normed, 70_000.0),
         product(Format::Q4_K, 100, 512, gated(Activation::Silu, Format::Q4_K), 1.0),

@@ -12,6 +12,7 @@ use std::fmt::Write;
 use std::str::Lines;
 
 use super::Kernel;
+use crate::quant::Format;
 
 macro_rules! sources {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../../wgsl/", $name, ".wgsl")))),*] };
@@ -23,7 +24,10 @@ pub(super) const SOURCES: &[(&str, &str)] = sources! {
     "lib/attend" "lib/bytes" "lib/cache" "lib/input" "lib/math" "lib/output" "lib/reduce" "lib/results" "lib/step"
     "lib/weights" "matmul/float" "matmul/integer" "matvec/float" "matvec/integer"
     "quant/f32" "quant/f16" "quant/bf16" "quant/q4_0" "quant/q4_1" "quant/q5_0" "quant/q5_1" "quant/q8_0"
-    "quant/q2_k" "quant/q3_k" "quant/q4_k" "quant/q5_k" "quant/q6_k" "quant/fifth_bits" "quant/k_scales"
+    "quant/q2_k" "quant/q3_k" "quant/q4_k" "quant/q5_k" "quant/q6_k" "quant/spread" "quant/k_scales"
+    "quant/iq4_nl" "quant/iq4_xs" "quant/mxfp4" "quant/nvfp4" "quant/iq3_s" "quant/iq3_xxs" "quant/iq2_s"
+    "quant/iq2_xs" "quant/iq2_xxs" "quant/iq1_s" "quant/iq1_m" "quant/tq1_0" "quant/tq2_0" "quant/q1_0"
+    "quant/codebook" "quant/fp4" "quant/grids" "quant/signs"
 };
 
 impl Kernel {
@@ -39,6 +43,10 @@ impl Kernel {
         }
         for (name, value) in &self.constants {
             let _ = writeln!(composer.out, "const {name} = {value}u;");
+        }
+        if let Some(table) = self.format.map(Format::table).filter(|table| !table.is_empty()) {
+            let words: Vec<String> = table.iter().map(|word| format!("{word}u")).collect();
+            let _ = writeln!(composer.out, "const TABLE = array({});", words.join(", "));
         }
         composer.import(self.source);
         composer.out

@@ -121,7 +121,7 @@ impl Target {
         let staged = if integer { 64 * slices * depth } else { 0 };
         if tokens > 1
             && tokens * (4 * lanes * rows * (slices + 4) + staged) + self.reduction_bytes(threads)
-                > self.workgroup_memory
+                > self.workgroup_memory - size_of_val(linear.format.grid())
         {
             return self.matvec(linear, tokens / 2);
         }
@@ -164,6 +164,8 @@ impl Target {
             (true, true) => (16, 2, 1, 4),
             (true, false) => (16, 2, 1, 32),
             (false, true) => (16, 2, 8, 2),
+            // The usual float tile would leave no room for the grid.
+            (false, false) if !integer && !roomy && !linear.format.grid().is_empty() => (16, 4, 4, 8),
             (false, false) => (if integer || roomy { 32 } else { 16 }, 4, 8, 8),
         };
         let deepest = match (integer, narrow, roomy) {

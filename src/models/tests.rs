@@ -134,10 +134,10 @@ fn bad_settings_are_refused_by_name() {
 #[test]
 fn only_tensors_that_matter_can_block_a_model() {
     let mut header = gguf(Shape::TINY);
-    header.tensors.insert("v.blk.0.attn_q.weight".into(), Entry::Unknown("IQ2_S".into()));
+    header.tensors.insert("v.blk.0.attn_q.weight".into(), Entry::Unknown("Q8_K".into()));
     graph(&header).unwrap();
-    header.tensors.insert("blk.1.ffn_up.weight".into(), Entry::Unknown("IQ2_S".into()));
-    assert_refused(&header, "blk.1.ffn_up.weight is stored as IQ2_S");
+    header.tensors.insert("blk.1.ffn_up.weight".into(), Entry::Unknown("Q8_K".into()));
+    assert_refused(&header, "blk.1.ffn_up.weight is stored as Q8_K");
     assert_refused(&header, "Q5_K, Q6_K");
     header.tensors.clear();
     assert_refused(&header, "vocabulary only");

@@ -12,6 +12,15 @@ pub(crate) trait Block<S: Simd>: Copy {
     /// The format's lone f16.
     fn half(self) -> Floats<S>;
 
+    /// The format's lone byte.
+    fn byte(self) -> Words<S>;
+
+    /// Number `index` in the array of `width`-bit numbers at `offset`. The width is a power of two below 32.
+    #[inline(always)]
+    fn item(self, offset: usize, width: usize, index: usize) -> Words<S> {
+        (self.word(offset + index * width / 32 * 4) >> (index * width % 32)) & ((1 << width) - 1)
+    }
+
     /// `count` bits from bit `from` of the byte at `offset`, in a field that starts at a multiple of 4.
     #[inline(always)]
     fn bits(self, offset: usize, from: usize, count: usize) -> Words<S> {
@@ -63,6 +72,11 @@ impl<S: Simd> Block<S> for Tiled<'_, S> {
     fn half(self) -> Floats<S> {
         Floats::load_halves(self.simd, &self.bytes[self.bytes.len() - 2 * S::LANES..])
     }
+
+    #[inline(always)]
+    fn byte(self) -> Words<S> {
+        Words::load_low_bytes(self.simd, &self.bytes[self.bytes.len() - S::LANES..])
+    }
 }
 
 type Scalar = Portable<1>;
@@ -80,6 +94,11 @@ impl Block<Scalar> for Raw<'_> {
     #[inline(always)]
     fn half(self) -> Floats<Scalar> {
         Floats::load_halves(Portable, &self.1[self.0.scales().start..])
+    }
+
+    #[inline(always)]
+    fn byte(self) -> Words<Scalar> {
+        Words::load_low_bytes(Portable, &self.1[self.0.scales().start..])
     }
 }
 

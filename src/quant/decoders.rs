@@ -4,6 +4,8 @@
 
 use super::Format;
 use super::block::{Block, Group};
+use super::codes::*;
+use super::tables::*;
 use crate::simd::{Bytes, Floats, Simd, Words};
 
 /// A format of small integers and scales.
@@ -66,6 +68,7 @@ macro_rules! decoders {
 /// An array of `$value` for each index. Unlike `array::from_fn`, it is sure to be unrolled and inlined.
 macro_rules! each {
     ($index:ident in 0..2 => $value:expr) => { each!($index in [0, 1] => $value) };
+    ($index:ident in 0..4 => $value:expr) => { each!($index in [0, 1, 2, 3] => $value) };
     ($index:ident in 0..8 => $value:expr) => { each!($index in [0, 1, 2, 3, 4, 5, 6, 7] => $value) };
     ($index:ident in [$($at:literal),*] => $value:expr) => { [$({ let $index: usize = $at; $value }),*] };
 }
@@ -100,13 +103,13 @@ decoders! {
 
         /// A scale; 32 fifth bits; 16 bytes of nibbles.
         fn Q5_0(block, _) -> Unsigned {
-            Group::scaled(each!(k in 0..8 => nibbles(block, 6, k) | fifth_bits(block.word(2), k)), [block.half(); 2])
+            Group::scaled(each!(k in 0..8 => nibbles(block, 6, k) | spread(block.word(2), k, 4)), [block.half(); 2])
         }
 
         /// A scale and an offset; 32 fifth bits; 16 bytes of nibbles.
         fn Q5_1(block, _) -> Unsigned {
             let [scale, offset] = block.word(0).halves();
-            let q = each!(k in 0..8 => nibbles(block, 8, k) | fifth_bits(block.word(4), k));
+            let q = each!(k in 0..8 => nibbles(block, 8, k) | spread(block.word(4), k, 4));
             Group { q, scales: [scale; 2], offsets: [offset; 2] }
         }
 
@@ -162,6 +165,114 @@ decoders! {
             let unit = block.half() * (1.0 / (1 << 24) as f32);
             Group::scaled(q, each!(h in 0..2 => unit * (block.bits(192 + 2 * g + h, 0, 8) << 24).convert()))
         }
+
+        /// As `Q4_0`, with nibbles that index a codebook.
+        fn IQ4_NL(block, _) -> Signed {
+            Group::scaled(each!(k in 0..8 => nibbles(block, 2, k).look_up(&IQ4_CODES)), [block.half(); 2])
+        }
+
+        /// A unit; the top two bits of eight scales; their low nibbles; 16 bytes a group as in `IQ4_NL`.
+        fn IQ4_XS(block, g) -> Signed {
+            let scale = block.item(4, 4, g) | block.item(0, 2, 8 + g) << 4;
+            let q = each!(k in 0..8 => nibbles(block, 8 + 16 * g, k).look_up(&IQ4_CODES));
+            Group::scaled(q, [block.word(0).halves()[0] * (scale.convert() - 32.0); 2])
+        }
+
+        /// An exponent; 16 bytes of 4-bit floats.
+        fn MXFP4(block, _) -> Unsigned {
+            let q = each!(k in 0..8 => nibbles(block, 1, k).look_up(&FP4_CODES));
+            Group::scaled(q, [halved_e8m0(block.byte()); 2])
+        }
+
+        /// Four 8-bit float scales; for each, 8 bytes of 4-bit floats, the first eight in the low nibbles.
+        fn NVFP4(block, g) -> Unsigned {
+            let q = each!(k in 0..8 => {
+                plane(block.word(4 + 16 * g + 8 * (k / 4) + 4 * (k % 2)), 4 * (k / 2 % 2), 4, 0).look_up(&FP4_CODES)
+            });
+            Group::scaled(q, halved_e4m3(block.item(0, 8, 2 * g) | block.item(0, 8, 2 * g + 1) << 16))
+        }
+
+        /// A unit; 64 grid indices; their ninth bits; 256 signs; eight 4-bit scales.
+        fn IQ3_S(block, g) -> Unsigned {
+            let q = each!(k in 0..8 => {
+                let index = block.item(2, 8, 8 * g + k) | block.item(66, 1, 8 * g + k) << 8;
+                signed(index.gather(&IQ3_S_GRID), block.word(74 + 4 * g), k)
+            });
+            Group::scaled(q, [block.half() * odd(block.item(106, 4, g)); 2])
+        }
+
+        /// A unit; 64 grid indices; for each group a word of 28 signs and a 4-bit scale.
+        fn IQ3_XXS(block, g) -> Unsigned {
+            let rest = block.word(66 + 4 * g);
+            let signs = even_signs(each!(l in 0..4 => rest >> (7 * l)));
+            let q = each!(k in 0..8 => signed(block.item(2, 8, 8 * g + k).gather(&IQ3_XXS_GRID), signs, k));
+            Group::scaled(q, [block.half() * 0.25 * odd(rest >> 28); 2])
+        }
+
+        /// A unit; 32 grid indices; 256 signs; two more bits of each index; sixteen 4-bit scales.
+        fn IQ2_S(block, g) -> Unsigned {
+            let points = each!(l in 0..4 => {
+                (block.item(2, 8, 4 * g + l) | block.item(66, 2, 4 * g + l) << 8).gather(&IQ2_S_GRID)
+            });
+            let q = each!(k in 0..8 => iq2_word(points, block.word(34 + 4 * g), k));
+            Group::scaled(q, each!(h in 0..2 => block.half() * 0.125 * odd(block.item(74, 4, 2 * g + h))))
+        }
+
+        /// A unit; 32 times a 9-bit grid index and 7 signs; sixteen 4-bit scales.
+        fn IQ2_XS(block, g) -> Unsigned {
+            let points = each!(l in 0..4 => block.item(2, 16, 4 * g + l).gather(&IQ2_XS_GRID));
+            let signs = even_signs(each!(l in 0..4 => block.item(2, 16, 4 * g + l) >> 9));
+            let q = each!(k in 0..8 => iq2_word(points, signs, k));
+            Group::scaled(q, each!(h in 0..2 => block.half() * 0.125 * odd(block.item(66, 4, 2 * g + h))))
+        }
+
+        /// A unit; for each group four grid indices, then a word of 28 signs and a 4-bit scale.
+        fn IQ2_XXS(block, g) -> Unsigned {
+            let points = each!(l in 0..4 => block.item(2 + 8 * g, 8, l).gather(&IQ2_XXS_GRID));
+            let rest = block.word(6 + 8 * g);
+            let signs = even_signs(each!(l in 0..4 => rest >> (7 * l)));
+            Group::scaled(each!(k in 0..8 => iq2_word(points, signs, k)), [block.half() * 0.125 * odd(rest >> 28); 2])
+        }
+
+        /// A unit; 32 grid indices; for each group three more bits of each, a 3-bit scale and the sign of its shift.
+        fn IQ1_S(block, g) -> Unsigned {
+            let rest = block.item(34, 16, g);
+            let points = each!(l in 0..4 => iq1_point(block.item(2, 8, 4 * g + l), rest >> (3 * l)));
+            let q = each!(k in 0..8 => iq1_word(points[k / 2], rest >> 15, k));
+            Group::scaled(q, [block.half() * 0.125 * odd((rest >> 12) & 7); 2])
+        }
+
+        /// 32 grid indices; for each, three more bits and the sign of its shift; four times four 3-bit scales and a
+        /// nibble of their unit.
+        fn IQ1_M(block, g) -> Unsigned {
+            let points = each!(l in 0..4 => iq1_point(block.item(0, 8, 4 * g + l), block.item(32, 4, 4 * g + l)));
+            let q = each!(k in 0..8 => iq1_word(points[k / 2], block.item(32, 4, 4 * g + k / 2) >> 3, k));
+            let [a, b, c, d] = each!(i in 0..4 => block.item(48, 4, 4 * i + 3) << (4 * i));
+            let unit = (a | b | c | d).halves()[0] * 0.125;
+            Group::scaled(q, each!(h in 0..2 => unit * odd((block.item(48, 16, g / 2) >> (6 * (g % 2) + 3 * h)) & 7)))
+        }
+
+        /// Runs of 32, 16 and 4 bytes, each byte with five ternary digits, or four in the last run; a scale.
+        /// Weights go through a run once for each digit.
+        fn TQ1_0(block, g) -> Nibbles {
+            let q = each!(k in 0..8 => match 8 * g + k {
+                i @ ..40 => trits(block.word(4 * (i % 8)), i / 8),
+                i @ ..60 => trits(block.word(32 + 4 * (i % 4)), (i - 40) / 4),
+                i => trits(block.word(48), i - 60),
+            });
+            Group::scaled(q, [block.half(); 2])
+        }
+
+        /// 64 bytes of 2-bit weights as in `Q2_K`; a scale.
+        fn TQ2_0(block, g) -> Nibbles {
+            let q = each!(k in 0..8 => plane(block.word(32 * (g / 4) + 4 * k), 2 * (g % 4), 2, 0));
+            Group::scaled(q, [block.half(); 2])
+        }
+
+        /// A scale; 128 bits, each set for a positive weight.
+        fn Q1_0(block, g) -> Nibbles {
+            Group::scaled(each!(k in 0..8 => spread(block.word(2 + 4 * g), k, 1)), [block.half(); 2])
+        }
     }
 }
 
@@ -176,12 +287,6 @@ fn plane<S: Simd>(word: Words<S>, from: usize, count: usize, to: usize) -> Words
 #[inline(always)]
 fn nibbles<S: Simd>(block: impl Block<S>, at: usize, k: usize) -> Words<S> {
     plane(block.word(at + 4 * (k % 4)), 4 * (k / 4), 4, 0)
-}
-
-/// Bits `4 * k..4 * k + 4`, each as bit 4 of a byte.
-#[inline(always)]
-fn fifth_bits<S: Simd>(bits: Words<S>, k: usize) -> Words<S> {
-    (((bits >> (4 * k)) & 15) * 0x0204_0810) & 0x1010_1010
 }
 
 /// Gives `q` its scale and minimum from the first 16 bytes of a `Q4_K` or `Q5_K` block.

@@ -70,14 +70,18 @@ pub(crate) fn all_finite(format: Format, bytes: &[u8]) -> bool {
     let halves = |bytes: &[u8], exponent: u16| {
         bytes.as_chunks().0.iter().fold(0, |most, &half| most.max(u16::from_le_bytes(half) & exponent)) != exponent
     };
+    let mut scales = bytes.chunks_exact(format.block_bytes()).map(|block| &block[format.scales()]);
     match format {
         Format::F32 => bytes.as_chunks().0.iter().fold(true, |all, &word| all & f32::from_le_bytes(word).is_finite()),
         Format::F16 => halves(bytes, f16::INFINITY.to_bits()),
         Format::BF16 => halves(bytes, bf16::INFINITY.to_bits()),
-        _ => format.scales().step_by(2).all(|at| {
-            let mut blocks = bytes.chunks_exact(format.block_bytes());
-            blocks.all(|block| f16::from_le_bytes([block[at], block[at + 1]]).is_finite())
-        }),
+        // The largest exponents overflow with the larger weights.
+        Format::MXFP4 => scales.all(|scale| scale[0] < 253),
+        // These scales are unsigned. Every byte decodes to a number, so only a sign tells of damage.
+        Format::NVFP4 => scales.flatten().all(|&scale| scale < 0x80),
+        // The top nibbles of bytes 7 and 5 are the high byte of an f16.
+        Format::IQ1_M => scales.all(|scale| f16::from_le_bytes([0, scale[7] & 0xf0 | scale[5] >> 4]).is_finite()),
+        _ => scales.all(|scale| halves(scale, f16::INFINITY.to_bits())),
     }
 }
 
@@ -97,8 +101,20 @@ pub(crate) fn randomize(format: Format, deviation: f32, rng: &mut Rng, out: &mut
         Format::Q4_K => (258.0, 7.5),
         Format::Q5_K => (527.0, 15.5),
         Format::Q6_K => (1365.0, 0.0),
+        Format::MXFP4 | Format::NVFP4 => (5.85, 0.0),
+        Format::IQ4_NL => (67.5, 0.0),
+        Format::IQ4_XS => (1250.0, 0.0),
+        Format::IQ3_S => (140.0, 0.0),
+        Format::IQ3_XXS => (142.0, 0.0),
+        Format::IQ2_S => (56.4, 0.0),
+        Format::IQ2_XS => (55.8, 0.0),
+        Format::IQ2_XXS => (53.3, 0.0),
+        Format::IQ1_S => (7.2, 0.0),
+        Format::IQ1_M => (7.21, 0.0),
+        Format::TQ1_0 => (0.817, 0.0),
+        Format::TQ2_0 => (1.23, 0.0),
+        Format::Q1_0 => (1.0, 0.0),
     };
-    let scales = format.scales();
     for block in out.chunks_exact_mut(format.block_bytes()) {
         for at in (0..block.len()).step_by(8) {
             let at = at.min(block.len() - 8);
@@ -106,10 +122,34 @@ pub(crate) fn randomize(format: Format, deviation: f32, rng: &mut Rng, out: &mut
         }
         let noise = uniform(rng);
         let scale = deviation / spread * (0.75 + noise.abs() / 2.0).copysign(noise);
-        for (out, value) in block[scales.clone()].as_chunks_mut().0.iter_mut().zip([scale, scale * centre]) {
-            *out = f16::from_f32(value).to_le_bytes();
+        let scales = &mut block[format.scales()];
+        match format {
+            Format::MXFP4 => scales[0] = dither(scale, 251, |code| f32::from_bits(u32::from(code) << 23) / 2.0, rng),
+            Format::NVFP4 => {
+                scales.fill_with(|| {
+                    dither(scale, 125, |code| f16::from_bits(u16::from(code) << 7).to_f32() * 128.0, rng)
+                });
+            }
+            Format::IQ1_M => {
+                for (i, byte) in scales.iter_mut().skip(1).step_by(2).enumerate() {
+                    *byte = *byte & 15 | ((f16::from_f32(scale).to_bits() >> (4 * i)) as u8) << 4;
+                }
+            }
+            _ => {
+                for (out, value) in scales.as_chunks_mut().0.iter_mut().zip([scale, scale * centre]) {
+                    *out = f16::from_f32(value).to_le_bytes();
+                }
+            }
         }
     }
+}
+
+/// The 8-bit float below `scale`, at most `most`, or the next one, by chances that keep the mean square.
+fn dither(scale: f32, most: u8, value: impl Fn(u8) -> f32, rng: &mut Rng) -> u8 {
+    let fits = |code: u8| code <= most && value(code) <= scale.abs();
+    let below = (0..8).rev().fold(0, |code, bit| if fits(code | 1 << bit) { code | 1 << bit } else { code });
+    let [low, high] = [below, below + 1].map(|code| value(code) * value(code));
+    below + u8::from(uniform(rng).abs() * (high - low) < scale * scale - low)
 }
 
 fn randomize_floats(format: Format, deviation: f32, rng: &mut Rng, out: &mut [u8]) {

@@ -2,9 +2,13 @@ use fastrand::Rng;
 
 use super::*;
 
-/// The `gguf` package's answers, from tests/peer/record_quants.py: a format, its bytes and its values.
+/// The `gguf` package's answers, from tests/peer/record_quants.py.
+fn record() -> serde_json::Value {
+    serde_json::from_str(include_str!("../../tests/data/quants.json")).unwrap()
+}
+
+/// Cases of a format, its bytes and its values.
 fn recorded(direction: &str) -> Vec<(Format, Vec<u8>, Vec<f32>)> {
-    let record: serde_json::Value = serde_json::from_str(include_str!("../../tests/data/quants.json")).unwrap();
     let unhex = |text: &serde_json::Value| -> Vec<u8> {
         let pairs = text.as_str().unwrap().as_bytes().chunks(2);
         pairs.map(|pair| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap()).collect()
@@ -13,7 +17,7 @@ fn recorded(direction: &str) -> Vec<(Format, Vec<u8>, Vec<f32>)> {
         let format = *Format::ALL.iter().find(|format| case["format"] == format.name()).unwrap();
         (format, unhex(&case["bytes"]), bytemuck::pod_collect_to_vec(&unhex(&case["values"])))
     };
-    record[direction].as_array().unwrap().iter().map(case).collect()
+    record()[direction].as_array().unwrap().iter().map(case).collect()
 }
 
 fn random(format: Format, count: usize, rng: &mut Rng) -> Vec<u8> {
@@ -35,6 +39,21 @@ fn every_format_decodes_to_the_bits_that_gguf_gives() {
     for (format, bytes, expected) in cases {
         let values = decoded(format, &bytes, expected.len());
         assert_eq!(bytemuck::cast_slice::<_, u32>(&values), bytemuck::cast_slice::<_, u32>(&expected), "{format}");
+    }
+}
+
+/// Enough blocks to reach every point of every grid, and every 8-bit scale.
+#[test]
+fn thousands_of_blocks_decode_to_the_digest_that_gguf_gives() {
+    const COUNT: usize = 1 << 18;
+    const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+    let record = record();
+    for &format in Format::ALL {
+        let byte = |at: u64| ((at.wrapping_mul(MIX) ^ at.wrapping_mul(MIX) >> 32).wrapping_mul(MIX) >> 56) as u8;
+        let bytes: Vec<u8> = (0..format.bytes(COUNT as u64)).map(byte).collect();
+        let values = decoded(format, &bytes, COUNT).into_iter().zip((1u64..).step_by(2));
+        let terms = values.filter(|(value, _)| value.is_finite()).map(|(value, odd)| u64::from(value.to_bits()) * odd);
+        assert_eq!(record["digests"][format.name()], terms.fold(0, u64::wrapping_add), "{format}");
     }
 }
 
@@ -71,7 +90,8 @@ fn all_finite_agrees_with_the_decoder_wherever_damage_falls() {
                 let mut bytes = sound.clone();
                 bytes[at..at + 2].copy_from_slice(&damage.to_le_bytes());
                 let finite = decoded(format, &bytes, 512).iter().all(|value| value.is_finite());
-                assert_eq!(all_finite(format, &bytes), finite, "{format}, {damage:#x} at byte {at}");
+                let signed = format == Format::NVFP4 && at % 36 < 4 && damage & 0x8080 != 0;
+                assert_eq!(all_finite(format, &bytes), finite && !signed, "{format}, {damage:#x} at byte {at}");
             }
         }
     }

@@ -57,6 +57,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn store(self, a: Self::U, bytes: &mut [u8]);
     /// Stores one byte a lane.
     fn store_low_bytes(self, a: Self::U, bytes: &mut [u8]);
+    /// Loads one byte a lane.
+    fn load_low_bytes(self, bytes: &[u8]) -> Self::U;
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, a: Self::U, table: &[i8; 16]) -> Self::U;
+    /// Replaces each lane with that entry of `table`, modulo its length, which is a power of two.
+    fn gather(self, a: Self::U, table: &[u32]) -> Self::U;
+    fn xor(self, a: Self::U, b: Self::U) -> Self::U;
+    fn wrapping_add(self, a: Self::U, b: Self::U) -> Self::U;
+    /// Shifts each lane by its own count, which is below 32.
+    fn shr_each(self, a: Self::U, bits: Self::U) -> Self::U;
     fn and(self, a: Self::U, b: Self::U) -> Self::U;
     fn or(self, a: Self::U, b: Self::U) -> Self::U;
     fn shl(self, a: Self::U, bits: u32) -> Self::U;

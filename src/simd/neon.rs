@@ -52,6 +52,20 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let lows = vmovn_u16(vcombine_u16(vmovn_u32(a), vdup_n_u16(0)));
             bytes[..4].copy_from_slice(&vget_lane_u32::<0>(vreinterpret_u32_u8(lows)).to_le_bytes());
         };
+        fn load_low_bytes(bytes: &[u8]) -> uint32x4_t = {
+            let four = vcreate_u8(u32::from_le_bytes(bytes.as_chunks().0[0]).into());
+            vmovl_u16(vget_low_u16(vmovl_u8(four)))
+        };
+        fn look_up(a: uint32x4_t, table: &[i8; 16]) -> uint32x4_t =
+            vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr().cast()), vreinterpretq_u8_u32(a)));
+        fn gather(a: uint32x4_t, table: &[u32]) -> uint32x4_t = {
+            let mut lanes = [0; 4];
+            vst1q_u32(lanes.as_mut_ptr(), a);
+            vld1q_u32(super::Portable::<4>.gather(lanes, table).as_ptr())
+        };
+        fn xor(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = veorq_u32(a, b);
+        fn wrapping_add(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vaddq_u32(a, b);
+        fn shr_each(a: uint32x4_t, bits: uint32x4_t) -> uint32x4_t = vshlq_u32(a, vnegq_s32(vreinterpretq_s32_u32(bits)));
         fn and(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vandq_u32(a, b);
         fn or(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t = vorrq_u32(a, b);
         fn shl(a: uint32x4_t, bits: u32) -> uint32x4_t = vshlq_u32(a, vdupq_n_s32(bits as i32));

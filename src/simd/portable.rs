@@ -39,6 +39,13 @@ impl<const N: usize> Simd for Portable<N> {
     lanewise! {
         fn splat(word: u32) -> Self::U = |_| word;
         fn load(bytes: &[u8]) -> Self::U = |i| u32::from_le_bytes(bytes.as_chunks().0[i]);
+        fn load_low_bytes(bytes: &[u8]) -> Self::U = |i| bytes[i].into();
+        fn look_up(a: Self::U, table: &[i8; 16]) -> Self::U =
+            |i| u32::from_le_bytes(a[i].to_le_bytes().map(|byte| table[usize::from(byte % 16)] as u8));
+        fn gather(a: Self::U, table: &[u32]) -> Self::U = |i| table[a[i] as usize % table.len()];
+        fn xor(a: Self::U, b: Self::U) -> Self::U = |i| a[i] ^ b[i];
+        fn wrapping_add(a: Self::U, b: Self::U) -> Self::U = |i| a[i].wrapping_add(b[i]);
+        fn shr_each(a: Self::U, bits: Self::U) -> Self::U = |i| a[i] >> bits[i];
         fn and(a: Self::U, b: Self::U) -> Self::U = |i| a[i] & b[i];
         fn or(a: Self::U, b: Self::U) -> Self::U = |i| a[i] | b[i];
         fn shl(a: Self::U, bits: u32) -> Self::U = |i| a[i] << bits;

@@ -1,6 +1,6 @@
 //! The two vector types, with operators. A plain number on the right of one stands for itself in every lane.
 
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -35,6 +35,7 @@ macro_rules! operators {
 }
 
 operators!(Words of u32: BitAnd bitand and, BitOr bitor or, Mul mul wrapping_mul);
+operators!(Words of u32: BitXor bitxor xor, Add add wrapping_add);
 operators!(Floats of f32: Add add add, Sub sub sub, Mul mul mul, Div div div);
 
 impl<S: Simd> Shl<usize> for Words<S> {
@@ -72,6 +73,29 @@ impl<S: Simd> Words<S> {
     #[inline(always)]
     pub(crate) fn store_low_bytes(self, bytes: &mut [u8]) {
         self.0.store_low_bytes(self.1, bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn load_low_bytes(simd: S, bytes: &[u8]) -> Self {
+        Self(simd, simd.load_low_bytes(bytes))
+    }
+
+    /// See [`Simd::look_up`].
+    #[inline(always)]
+    pub(crate) fn look_up(self, table: &[i8; 16]) -> Self {
+        Self(self.0, self.0.look_up(self.1, table))
+    }
+
+    /// See [`Simd::gather`].
+    #[inline(always)]
+    pub(crate) fn gather(self, table: &[u32]) -> Self {
+        Self(self.0, self.0.gather(self.1, table))
+    }
+
+    /// See [`Simd::shr_each`].
+    #[inline(always)]
+    pub(crate) fn shr_each(self, bits: Self) -> Self {
+        Self(self.0, self.0.shr_each(self.1, bits.1))
     }
 
     /// See [`Simd::dot`].

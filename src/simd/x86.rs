@@ -34,6 +34,13 @@ level!(
     Avx2: "avx2", "fma", "f16c"
 );
 
+/// The mask that keeps a gather inside `table`.
+#[inline(always)]
+fn last_index(table: &[u32]) -> i32 {
+    assert!(table.len().is_power_of_two() && table.len() <= 1 << 30);
+    table.len() as i32 - 1
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const ROOMY: bool = true;
@@ -53,6 +60,14 @@ impl Simd for Avx512 {
         fn store(a: __m512i, bytes: &mut [u8]) = _mm512_storeu_si512(bytes[..64].as_mut_ptr().cast(), a);
         fn store_low_bytes(a: __m512i, bytes: &mut [u8]) =
             _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
+        fn load_low_bytes(bytes: &[u8]) -> __m512i = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+        fn look_up(a: __m512i, table: &[i8; 16]) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a);
+        fn gather(a: __m512i, table: &[u32]) -> __m512i =
+            _mm512_i32gather_epi32::<4>(_mm512_and_si512(a, _mm512_set1_epi32(last_index(table))), table.as_ptr().cast());
+        fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
+        fn wrapping_add(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn shr_each(a: __m512i, bits: __m512i) -> __m512i = _mm512_srlv_epi32(a, bits);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn shl(a: __m512i, bits: u32) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
@@ -113,6 +128,14 @@ impl Simd for Avx2 {
             let eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256::<1>(lows));
             _mm_storeu_si64(bytes[..8].as_mut_ptr(), eight);
         };
+        fn load_low_bytes(bytes: &[u8]) -> __m256i = _mm256_cvtepu8_epi32(_mm_loadu_si64(bytes[..8].as_ptr()));
+        fn look_up(a: __m256i, table: &[i8; 16]) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a);
+        fn gather(a: __m256i, table: &[u32]) -> __m256i =
+            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(a, _mm256_set1_epi32(last_index(table))));
+        fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn wrapping_add(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn shr_each(a: __m256i, bits: __m256i) -> __m256i = _mm256_srlv_epi32(a, bits);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
         fn shl(a: __m256i, bits: u32) -> __m256i = _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32));

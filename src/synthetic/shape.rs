@@ -162,7 +162,21 @@ impl Mix {
             Self::Q4_K_M => 15,
             Self::Only(Format::Q5_K) => 16,
             Self::Only(Format::Q6_K) => 18,
+            Self::Only(Format::IQ2_XXS) => 19,
+            Self::Only(Format::IQ2_XS) => 20,
+            Self::Only(Format::IQ3_XXS) => 23,
+            Self::Only(Format::IQ1_S) => 24,
+            Self::Only(Format::IQ4_NL) => 25,
+            Self::Only(Format::IQ3_S) => 26,
+            Self::Only(Format::IQ2_S) => 29,
+            Self::Only(Format::IQ4_XS) => 30,
+            Self::Only(Format::IQ1_M) => 31,
             Self::Only(Format::BF16) => 32,
+            Self::Only(Format::TQ1_0) => 36,
+            Self::Only(Format::TQ2_0) => 37,
+            Self::Only(Format::MXFP4) => 38,
+            Self::Only(Format::NVFP4) => 39,
+            Self::Only(Format::Q1_0) => 40,
         }
     }
 }

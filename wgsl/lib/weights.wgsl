@@ -11,16 +11,35 @@
 
 const GROUPS = (COLS + 31) / 32;
 const BLOCK_SPANS = BLOCK_GROUPS / SPAN;
-// One block of all 8 rows, in units of 16 bytes.
-const BLOCK_STRIDE = 8 * WIDES + 2 * WORDS + HALFS;
+const BLOCK_BYTES = 16 * WIDES + 4 * WORDS + LONE;
+// In units of 16 bytes, of which one block of all 8 rows takes BLOCK_BYTES / 2.
+const TILE_STRIDE = (GROUPS / BLOCK_GROUPS * BLOCK_BYTES + 1) / 2;
+
+#if GRID
+var<workgroup> grid: array<u32, GRID>;
+#end
+
+// Every thread of a kernel calls this first.
+fn prepare_decoder(thread: u32) {
+#if GRID
+    for (var i = thread; i < GRID; i += THREADS) {
+        grid[i] = TABLE[i];
+    }
+    workgroupBarrier();
+#end
+}
 
 struct Block {
     base: u32,
     lane: u32,
+    // 1 if the lone bytes come before the base.
+    odd: u32,
 }
 
 fn block_at(row: u32, span: u32) -> Block {
-    return Block((row / 8 * (GROUPS / BLOCK_GROUPS) + span / BLOCK_SPANS) * BLOCK_STRIDE, row % 8);
+    let index = span / BLOCK_SPANS;
+    let start = index * (BLOCK_BYTES / 2) + BLOCK_BYTES % 2 * ((index + 1) / 2);
+    return Block(row / 8 * TILE_STRIDE + start, row % 8, BLOCK_BYTES % 2 * (index % 2));
 }
 
 fn wide(block: Block, index: u32) -> vec4u {
@@ -29,6 +48,18 @@ fn wide(block: Block, index: u32) -> vec4u {
 
 fn word(block: Block, index: u32) -> u32 {
     return weights[block.base + 8 * WIDES + 2 * index + block.lane / 4][block.lane % 4];
+}
+
+// One of the words of the wide runs, counted on into the words that follow them.
+fn any_word(block: Block, index: u32) -> u32 {
+    let inside = WORDS == 0 || index < 4 * WIDES;
+    let at = select(8 * index + block.lane, index / 4 * 32 + 4 * block.lane + index % 4, inside);
+    return weights[block.base + at / 4][at % 4];
+}
+
+fn lone_byte(block: Block) -> u32 {
+    let at = select(block.base + 8 * WIDES + 2 * WORDS, block.base - 1, block.odd == 1);
+    return (weights[at][2 * block.odd + block.lane / 4] >> (8 * (block.lane % 4))) & 0xff;
 }
 
 fn lone_half(block: Block) -> f32 {
@@ -66,6 +97,11 @@ fn load_member(row: u32, span: u32, member: u32) -> Group {
 // `mask` picks the same bits of every byte, after a shift.
 fn bits(packed: vec4u, shift: u32, mask: u32) -> vec4u {
     return (packed >> vec4u(shift)) & vec4u(mask * 0x01010101);
+}
+
+// Four numbers that lie `step` bits apart in a word.
+fn fields(packed: u32, step: u32, mask: u32) -> vec4u {
+    return (vec4u(packed) >> (vec4u(0, 1, 2, 3) * step)) & vec4u(mask);
 }
 
 // Four of the group's q, unscaled.

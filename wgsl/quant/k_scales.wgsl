@@ -1,8 +1,11 @@
-// The two bytes that belong to a group, out of 16, where spans have four members.
-fn byte_pair(bytes: vec4u, span: u32, member: u32) -> vec2u {
+// The two bytes that belong to a group, out of 16, where spans have four members. Above them are others.
+fn sixteen_bits(bytes: vec4u, span: u32, member: u32) -> u32 {
     let eight = select(bytes.xy, bytes.zw, span == 1);
-    let pair = select(eight.x, eight.y, member >= 2) >> (16 * (member % 2));
-    return vec2u(pair, pair >> 8) & vec2u(0xff);
+    return select(eight.x, eight.y, member >= 2) >> (16 * (member % 2));
+}
+
+fn byte_pair(bytes: vec4u, span: u32, member: u32) -> vec2u {
+    return fields(sixteen_bits(bytes, span, member), 8, 0xff).xy;
 }
 
 // A group's scale and offset in Q4_K and Q5_K. The header has two f16 factors, then eight 6-bit scales and eight
