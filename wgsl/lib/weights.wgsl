@@ -19,7 +19,7 @@ const TILE_STRIDE = (GROUPS / BLOCK_GROUPS * BLOCK_BYTES + 1) / 2;
 var<workgroup> grid: array<u32, GRID>;
 #end
 
-// Every thread of a kernel calls this first.
+// Every thread of a workgroup calls this before any loads a group.
 fn prepare_decoder(thread: u32) {
 #if GRID
     for (var i = thread; i < GRID; i += THREADS) {
