@@ -8,6 +8,7 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
+    prepare_decoder(id.x % THREADS);
     // An id below the shard wraps around, and so is out of range too.
     let token = token_at(id.y);
     let row = vec3u(resolve(token.id), token.position, 0)[INDEX] - part.first;
