@@ -72,6 +72,10 @@ impl Error {
     pub fn io(action: impl Into<String>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Self::Io { action: action.into(), cause }
     }
+
+    pub(crate) fn only_embeds() -> Self {
+        Self::Unsupported("this model makes embeddings, and cannot generate text\n  use `snugfit embed`".into())
+    }
 }
 
 /// Options under which a model that was refused does fit.

@@ -21,7 +21,7 @@ mod text;
 mod weights;
 
 pub use device::Device;
-pub use engine::{Engine, Event, Finish, Outcome, Progress, Request};
+pub use engine::{EmbedOptions, Engine, Event, Finish, Outcome, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
 pub use exec::gpu::{Allocations, KernelTime};
 pub use model::Model;

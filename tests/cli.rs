@@ -234,6 +234,46 @@ fn reasoning_stays_off_stdout() {
 }
 
 #[test]
+fn thinking_is_switched_through_the_template() {
+    let (folder, chat) = (Folder::new(), r#"[{"role": "user", "content": "7"}]"#);
+    folder.piping(chat, "tokenize tiny.gguf --chat --think off").says("--think changes nothing").ok();
+    assert_eq!(folder.piping("7", "tokenize tiny.gguf --chat").says("not a list of messages").code, Some(1));
+
+    let (old, new) = (b"{% if add_generation_prompt %}assistant:", b"{% if enable_thinking       %}   <think>");
+    let mut file = folder.read("tiny.gguf");
+    let at = file.windows(old.len()).position(|window| window == old).unwrap();
+    file[at..at + old.len()].copy_from_slice(new);
+    folder.write("tiny.gguf", file);
+    let prompt = |think| folder.piping(chat, &format!("tokenize tiny.gguf --chat{think}")).ok().to_owned();
+    assert!(prompt("") == prompt(" --think off") && prompt("").len() < prompt(" --think on").len());
+    // Random weights never close a think block.
+    let answers = |think| !folder.run(&format!("run tiny.gguf 7 --device cpu --temp 0 -n 16{think}")).ok().is_empty();
+    assert_eq!(["", " --think off", " --think on"].map(answers), [true, true, false]);
+}
+
+#[test]
+fn embed_prints_a_vector_for_each_text_however_it_is_given() {
+    let folder = Folder::new();
+    folder.write("texts.txt", "\u{feff}\r\nc d\r\n");
+    for device in DEVICES {
+        let ran = folder.run(&format!("embed tiny.gguf ab -f texts.txt --json --device {device}"));
+        let vectors: Vec<Vec<f32>> = serde_json::from_str(ran.ok()).unwrap();
+        assert!(vectors.len() == 3 && vectors[0] != vectors[2]);
+        assert!(vectors.iter().all(|vector| (vector.iter().map(|x| x * x).sum::<f32>() - 1.0).abs() < 1e-4));
+        let ran = folder.piping("ab\n\nc d\n", &format!("embed -m tiny.gguf --device {device}"));
+        let numbers = |line: &str| line.split(' ').map(|word| word.parse().unwrap()).collect::<Vec<f32>>();
+        assert_eq!(Vec::from_iter(ran.ok().lines().map(numbers)), vectors);
+    }
+    let embed = |options: &str| folder.run(&format!("embed --device cpu -m tiny.gguf 123456789 ab{options}"));
+    let outputs =
+        ["", " --pooling mean", " --no-normalize", " -c 8 --truncate"].map(|each| embed(each).ok().to_owned());
+    assert!(outputs[0].lines().count() == 2 && outputs[1..].iter().all(|other| *other != outputs[0]));
+    let long = embed(" -c 8");
+    assert_eq!((long.says("and the context holds 8").code, long.stdout.as_str()), (Some(1), ""));
+    assert_eq!(folder.run("embed tiny.gguf").says("no text to embed").code, Some(1));
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_chat_remembers_forgets_and_outlives_a_long_message() {
     let typed = format!("hello\n{}\nagain\n/clear\nhello\n", "7".repeat(200));

@@ -81,16 +81,21 @@ impl Engine {
 
     /// Checks that `ids` can stand at `position`, and returns the pages for them.
     async fn take_over(&mut self, ids: &[u32], position: usize) -> Result<Vec<u32>> {
-        if !self.active.is_empty() {
-            return Err(Error::Invalid("requests are under way\n  finish or cancel them first".into()));
-        }
         self.check_ids(ids)?;
         let (end, context) = (position.saturating_add(ids.len()), self.sizes.context);
         if end > context {
             return Err(Error::Invalid(format!("{end} tokens do not fit a context of {context}\n  raise it with -c")));
         }
-        self.settle().await?;
+        self.claim().await?;
         Ok((0..end.div_ceil(PAGE) as u32).collect())
+    }
+
+    /// Takes the whole cache from the scheduler.
+    pub(super) async fn claim(&mut self) -> Result<()> {
+        if !self.active.is_empty() {
+            return Err(Error::Invalid("requests are under way\n  finish or cancel them first".into()));
+        }
+        self.settle().await
     }
 
     fn fill(&mut self, role: Role, ids: &[u32], position: usize, pages: &[u32], draws: bool) {

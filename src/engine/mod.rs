@@ -1,11 +1,14 @@
 //! The engine: requests in, events out.
 
 mod direct;
+mod embed;
 mod request;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+pub use self::embed::EmbedOptions;
+use self::embed::Embedder;
 use self::request::Input;
 pub use self::request::{Event, Finish, Outcome, Request};
 use crate::device::Device;
@@ -56,6 +59,7 @@ pub struct Engine {
     /// Rows of logits.
     vocabulary: usize,
     causal: bool,
+    embedder: Embedder,
     /// A model without a usable tokenizer can still be scored and timed.
     tokenizer: Result<Arc<Tokenizer>, String>,
     sampling: Sampling,
@@ -81,6 +85,7 @@ impl Engine {
         let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
         let (sizes, report, vocabulary) = (plan.sizes, plan.report().clone(), plan.graph.vocabulary());
         let causal = plan.graph.is_causal();
+        let embedder = Embedder::new(model, &plan.graph, &weights).await?;
         let total = report.device.weights + report.host.weights;
         let on_load = |done: u64| progress(Progress::Load { done: done.min(total), total });
         let executor = Executor::load(device.adapter.as_ref(), plan, &weights, on_load).await?;
@@ -95,6 +100,7 @@ impl Engine {
             report,
             vocabulary,
             causal,
+            embedder,
             tokenizer,
             sampling: model.recommended_sampling(),
             active: HashMap::new(),
@@ -149,10 +155,7 @@ impl Engine {
     }
 
     fn require_causal(&self) -> Result<()> {
-        if self.causal {
-            return Ok(());
-        }
-        Err(Error::Unsupported("this model makes embeddings, and cannot generate text\n  use `snugfit embed`".into()))
+        if self.causal { Ok(()) } else { Err(Error::only_embeds()) }
     }
 
     fn check_ids(&self, ids: &[u32]) -> Result<()> {

@@ -74,6 +74,14 @@ impl Plan {
         &self.report
     }
 
+    /// Tells before loading whether the model can generate text.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] for an encoder such as BERT, which only makes embeddings.
+    pub fn require_causal(&self) -> Result<()> {
+        if self.graph.is_causal() { Ok(()) } else { Err(Error::only_embeds()) }
+    }
+
     /// Tokens of context.
     pub fn context(&self) -> usize {
         self.sizes.context

@@ -4,6 +4,7 @@ mod bench;
 mod chat;
 mod devices;
 mod doctor;
+mod embed;
 mod input;
 mod options;
 mod output;
@@ -22,6 +23,7 @@ const EXAMPLES: &str = "\
 Examples:
   snugfit run HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"
   snugfit run model.gguf
+  snugfit embed sentence-transformers/all-MiniLM-L6-v2 \"A cat sleeps.\"
   snugfit plan model.gguf -c 16384 --memory 8GiB";
 
 /// Runs language models on any GPU, inside a memory plan
@@ -36,6 +38,8 @@ struct Cli {
 enum Command {
     /// Answer a prompt, or chat in the terminal
     Run(run::Args),
+    /// Print an embedding vector for each text
+    Embed(embed::Args),
     /// Show where every byte would go, without loading or downloading the weights
     Plan(plan::Args),
     /// Measure the speed of reading a prompt and of generating, by llama-bench's method
@@ -54,6 +58,7 @@ fn main() -> ExitCode {
     let result = pollster::block_on(async {
         match Cli::parse().command {
             Command::Run(args) => run::main(args).await,
+            Command::Embed(args) => embed::main(args).await,
             Command::Plan(args) => plan::main(args).await,
             Command::Bench(args) => bench::main(args).await,
             Command::Score(args) => score::main(args).await,

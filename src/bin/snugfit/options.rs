@@ -19,6 +19,11 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// After `-m MODEL`, the first positional argument is text.
+    pub fn take_text(&mut self) -> Option<String> {
+        self.positional.take_if(|_| self.flagged.is_some()).map(|text| text.to_string_lossy().into_owned())
+    }
+
     pub async fn open(&self) -> Result<Model> {
         match (&self.positional, &self.flagged) {
             (Some(spec), None) | (None, Some(spec)) => Model::open(spec).await,

@@ -91,11 +91,7 @@ impl Generation {
 }
 
 pub async fn main(mut args: Args) -> Result<()> {
-    args.prompt = args.prompt.or(args.flagged_prompt.take());
-    // After `-m MODEL`, the first positional argument is the prompt.
-    if args.model.flagged.is_some() && args.prompt.is_none() {
-        args.prompt = args.model.positional.take().map(|text| text.to_string_lossy().into_owned());
-    }
+    args.prompt = args.prompt.or(args.flagged_prompt.take()).or_else(|| args.model.take_text());
     let model = args.model.open().await?;
     args.generation.sampling(&model).check()?;
     let mut messages = Vec::from_iter(args.system.as_ref().map(Message::system));
@@ -153,6 +149,7 @@ fn load(model: &Model, args: &PlanArgs, count: impl FnOnce() -> Result<usize> + 
         let counting = scope.spawn(count);
         let device = pollster::block_on(args.device.find())?;
         let plan = Plan::new(model, device.profile(), &args.options())?;
+        plan.require_causal()?;
         let (report, context) = (plan.report(), plan.context());
         let quick = report.device_kind == Kind::Cpu && report.host.weights <= QUICK_LOAD && !model.is_remote();
         let check = || match counting.join().unwrap_or_else(|payload| panic::resume_unwind(payload))? {
