@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::model::{Model, Pooling};
+use crate::model::Model;
+use crate::models::Pooling;
 use crate::plan::pieces;
 use crate::session::lend_seat;
 use crate::step::{PAGE, Role, Token};
@@ -15,7 +16,7 @@ use crate::weights::Weights;
 /// How [`Engine::embed`] makes a text's vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EmbedOptions {
-    /// `None` takes the model's own.
+    /// `None` takes the model's own; failing that, the last token of a decoder and the mean for an encoder.
     pub pooling: Option<Pooling>,
     /// Scales each vector to length 1, so that the dot product of two is their cosine. On by default.
     pub normalize: bool,
@@ -46,10 +47,10 @@ impl Embedder {
             None => None,
         };
         Ok(Self {
-            pooling: model.pooling()?,
+            pooling: model.pooling()?.unwrap_or(if graph.is_causal() { Pooling::Last } else { Pooling::Mean }),
             width: graph.widths[graph.head.input.0],
             norm,
-            positions: graph.positions(),
+            positions: graph.positions().into_iter().chain(model.longest_text()?).min(),
         })
     }
 

@@ -14,7 +14,7 @@ fn tensors_are_where_their_writers_put_them() {
         for (tensor, first, shape) in [("t0", 0, (1, 5)), ("t1", 100, (6, 4))] {
             let Entry::Known(tensor) = &header.tensors[tensor] else { panic!("{tensor} of {name} is unknown") };
             assert_eq!((tensor.rows, tensor.cols), shape);
-            let bytes = pollster::block_on(sources[tensor.file].read(tensor.span(0..tensor.rows))).unwrap();
+            let bytes = pollster::block_on(sources[tensor.file].read(tensor.region().span(0..tensor.rows))).unwrap();
             let mut values = vec![0.0; tensor.rows * tensor.cols];
             crate::quant::decode(tensor.format, &bytes, &mut values);
             assert!(

@@ -1,8 +1,8 @@
 //! Builds a graph op by op. Callers have checked their tensors' shapes.
 
 use super::{
-    Activation, Attention, CacheId, Columns, Graph, Head, Heads, Index, Matrix, Norm, Op, Rope, RopeStore, State,
-    StateId, Then, ValueId, View, Weight, WeightId,
+    Activation, CacheId, Columns, Graph, Head, Heads, Index, Matrix, Norm, Op, State, StateId, Then, ValueId, View,
+    Weight, WeightId,
 };
 use crate::quant::Format;
 
@@ -57,17 +57,6 @@ impl Builder {
     ) -> ValueId {
         let output = self.value(self.rows(&gate));
         self.ops.push(Op::GatedLinear { input, norm, gate, up, activation, output });
-        output
-    }
-
-    /// Rotates, stores and attends, with a cache of its own.
-    pub(crate) fn attention(&mut self, qkv: ValueId, heads: Heads, rope: Rope, scale: f32) -> ValueId {
-        let cache = self.cache(heads);
-        let output = self.value(heads.heads * heads.size);
-        let stored = Some([heads.heads, heads.heads + heads.kv_heads].map(|before| before * heads.size));
-        let (query_norm, key_norm, value_norm, warmth) = (None, None, None, None);
-        self.push(Op::RopeStore(RopeStore { qkv, cache, stored, rope, query_norm, key_norm, value_norm, warmth }));
-        self.push(Op::Attention(Attention { qkv, cache, scale, cap: None, sinks: None, causal: true, output }));
         output
     }
 

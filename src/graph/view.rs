@@ -31,7 +31,10 @@ pub(crate) enum Origin {
     /// Float matrices that lie one after another, each with its rows and columns swapped.
     Transposed(Tensor),
     /// MXFP4 as safetensors has it: 16 bytes of neighbouring pairs for each block, and apart from them its exponent.
-    Mxfp4 { pairs: Region, exponents: Region },
+    Mxfp4 {
+        pairs: Region,
+        exponents: Region,
+    },
     /// All the values of a small view, mapped, as F32 in any shape.
     Values(View, Map),
 }

@@ -42,7 +42,8 @@ fn build(settings: &Settings, mut layers: Layers) -> Result<Graph> {
     let x = layers.embed((width as f32).sqrt())?;
     for layer in 0..count {
         layers.layer = layer;
-        let is_full = settings.count(WINDOW)?.is_none() || settings.is_full(layer, WINDOW_PATTERN, "sliding_attention", 6)?;
+        let is_full =
+            settings.count(WINDOW)?.is_none() || settings.is_full(layer, WINDOW_PATTERN, "sliding_attention", 6)?;
         attention(&mut layers, x, if is_full { full } else { sliding })?;
         let input = layers.normed(x, BEFORE_FEED_FORWARD)?;
         let branch = layers.gated(input, FEED_FORWARD, hidden, activation)?;

@@ -46,7 +46,9 @@ fn build(settings: &Settings, mut layers: Layers) -> Result<Graph> {
             || (layer + 1 == count && !settings.is_gguf());
         let (heads, kind, own) = (heads(settings, layer, full)?, &mut kinds[usize::from(full)], layer < with_keys);
         let (rope, cache) = match kind.take() {
-            Some((earlier, rope, cache)) if earlier == heads => (rope, if own { layers.graph.cache(heads) } else { cache }),
+            Some((earlier, rope, cache)) if earlier == heads => {
+                (rope, if own { layers.graph.cache(heads) } else { cache })
+            }
             None if own => {
                 let scope = if full { Scope::Full } else { Scope::Sliding };
                 (rope::read(&mut layers, scope, heads.size, Pairs::Halves)?, layers.graph.cache(heads))
@@ -119,7 +121,13 @@ fn extra_input(layers: &mut Layers, x: Stream, extra: Columns, activation: Activ
 }
 
 /// `norm(dense) + norm(experts(norm(x)))`.
-fn with_experts(settings: &Settings, layers: &mut Layers, x: Stream, dense: ValueId, activation: Activation) -> Result<ValueId> {
+fn with_experts(
+    settings: &Settings,
+    layers: &mut Layers,
+    x: Stream,
+    dense: ValueId,
+    activation: Activation,
+) -> Result<ValueId> {
     let mixture = Mixture::read(settings, activation)?;
     let shrink = Map::Times((x.width as f32).sqrt().recip());
     let weight = layers.vector(Name("#ffn_gate_inp.scale", "#router.scale"), x.width, shrink)?;

@@ -49,7 +49,11 @@ fn bank(layers: &mut Layers, mixture: Mixture, width: usize) -> Result<Bank> {
     }
     let Mixture { count, hidden, .. } = mixture;
     let [gate, up] = stacked(layers, Name("", "#mlp.experts.gate_up_proj"), [count, 2 * hidden, width])?.split([1, 1]);
-    Ok(Bank { gate: Some(gate), up, down: stacked(layers, Name("", "#mlp.experts.down_proj"), [count, width, hidden])? })
+    Ok(Bank {
+        gate: Some(gate),
+        up,
+        down: stacked(layers, Name("", "#mlp.experts.down_proj"), [count, width, hidden])?,
+    })
 }
 
 /// One matrix of every expert: in MXFP4, or else as floats and transposed.

@@ -7,12 +7,8 @@ use super::{Family, Layers, Settings, llama, rope};
 use crate::error::Result;
 use crate::graph::{Graph, Heads};
 
-pub(super) const FAMILY: Family = Family {
-    gguf: &["mistral3"],
-    transformers: &["mistral", "mistral3", "ministral3"],
-    defaults: "{}",
-    build,
-};
+pub(super) const FAMILY: Family =
+    Family { gguf: &["mistral3"], transformers: &["mistral", "mistral3", "ministral3"], defaults: "{}", build };
 
 const WARMTH: Name =
     Name("*.attention.temperature_scale", "rope_scaling.llama_4_scaling_beta|rope_parameters.llama_4_scaling_beta");

@@ -18,7 +18,12 @@ impl<'a> Name<'a> {
     }
 
     /// The first alternative that exists once it is spelled out, or else the first.
-    pub(super) fn choose(self, layout: Layout, spell: impl Fn(&str) -> String, exists: impl Fn(&str) -> bool) -> String {
+    pub(super) fn choose(
+        self,
+        layout: Layout,
+        spell: impl Fn(&str) -> String,
+        exists: impl Fn(&str) -> bool,
+    ) -> String {
         let mut names = self.of(layout).split('|').map(spell);
         let first = names.next().unwrap_or_default();
         if exists(&first) { first } else { names.find(|name| exists(name)).unwrap_or(first) }
@@ -35,7 +40,10 @@ pub(super) const WIDTH: Name = Name("*.embedding_length", "hidden_size");
 pub(super) const HIDDEN: Name = Name("*.feed_forward_length", "intermediate_size");
 pub(super) const ACTIVATION: Name = Name("", "hidden_activation|mlp_hidden_act|hidden_act");
 pub(super) const EXPERTS: Name = Name("*.expert_count", "num_experts|num_local_experts|n_routed_experts");
-pub(super) const EPSILON: Name = Name("*.attention.layer_norm_rms_epsilon|*.attention.layer_norm_epsilon", "layer_norm_epsilon|layer_norm_eps|rms_norm_eps");
+pub(super) const EPSILON: Name = Name(
+    "*.attention.layer_norm_rms_epsilon|*.attention.layer_norm_epsilon",
+    "layer_norm_epsilon|layer_norm_eps|rms_norm_eps",
+);
 pub(super) const HEADS: Name = Name("*.attention.head_count", "num_attention_heads");
 pub(super) const KV_HEADS: Name = Name("*.attention.head_count_kv", "num_key_value_heads");
 pub(super) const KEY_SIZE: Name = Name("*.attention.key_length", "head_dim");
@@ -43,7 +51,8 @@ pub(super) const VALUE_SIZE: Name = Name("*.attention.value_length", "v_head_dim
 pub(super) const CAUSAL: Name = Name("*.attention.causal", "is_causal");
 pub(super) const WINDOW: Name = Name("*.attention.sliding_window", "sliding_window");
 pub(super) const TIED: Name = Name("", "tie_word_embeddings");
-pub(super) const WINDOW_PATTERN: Name = Name("*.attention.sliding_window_pattern", "layer_types|sliding_window_pattern");
+pub(super) const WINDOW_PATTERN: Name =
+    Name("*.attention.sliding_window_pattern", "layer_types|sliding_window_pattern");
 pub(super) const LOGIT_CAP: Name = Name("*.final_logit_softcapping", "final_logit_softcapping");
 
 pub(super) const EMBEDDING: Name = Name("token_embd", "~embed_tokens|~embeddings|~embeddings.word_embeddings");

@@ -84,7 +84,12 @@ fn blocks(settings: &Settings) -> Result<Vec<Block>> {
 }
 
 /// `x += Σ weight * expert(n)`, between two projections if the experts are latent.
-fn experts(settings: &Settings, layers: &mut Layers, (x, input): (Stream, Input), activation: Activation) -> Result<()> {
+fn experts(
+    settings: &Settings,
+    layers: &mut Layers,
+    (x, input): (Stream, Input),
+    activation: Activation,
+) -> Result<()> {
     let mixture = Mixture::read(settings, activation)?;
     let router = layers.sensitive(ROUTER, mixture.count, x.width)?;
     let logits = layers.linear(input, &[router]);

@@ -24,7 +24,8 @@ pub(crate) fn pooling(checkpoint: &Checkpoint) -> Result<Option<Pooling>> {
     if header.layout == Layout::Transformers {
         return from_modules(checkpoint);
     }
-    if let Some(name) = ["cls.output.weight", "dense_2.weight"].iter().find(|&&name| header.tensors.contains_key(name)) {
+    if let Some(name) = ["cls.output.weight", "dense_2.weight"].iter().find(|&&name| header.tensors.contains_key(name))
+    {
         return Err(unsupported(&format!("passes its embeddings through {name}")));
     }
     match Settings::new(&header.metadata, header.layout)?.count(Name("*.pooling_type", ""))? {

@@ -165,10 +165,13 @@ fn from_config(settings: &Settings, scope: Scope, head_size: usize) -> Result<Ro
     let optional = |key| settings.positive(Name("", &places(key)));
     let nonzero = |key| settings.nonzero(Name("", &places(key)));
     let required = |key| settings.required(Name("", &places(key)), Settings::positive);
-    let original = || original_context(settings, Name("", &format!("{}|{}", ORIGINAL.1, places("original_max_position_embeddings"))));
+    let original = || {
+        original_context(settings, Name("", &format!("{}|{}", ORIGINAL.1, places("original_max_position_embeddings"))))
+    };
     let stretch = || Ok::<_, Error>(optional("factor")?.unwrap_or(settings.context()? as f64 / original()?));
 
-    let (base, share) = (optional("rope_theta")?.unwrap_or(DEFAULT_BASE), optional("partial_rotary_factor")?.unwrap_or(1.0));
+    let (base, share) =
+        (optional("rope_theta")?.unwrap_or(DEFAULT_BASE), optional("partial_rotary_factor")?.unwrap_or(1.0));
     let plain = Spectrum { base, rotated: (head_size as f64 * share) as usize, factor: 1.0, blend: Blend::Linear };
     let kind = format!("{}|{}", places("rope_type"), places("type"));
     match (settings.text(Name("", &kind))?, settings.architecture) {

@@ -164,7 +164,11 @@ impl<'a> Settings<'a> {
 
     /// Refuses a model where this setting is present, and neither zero nor false.
     pub(super) fn refuse(&self, name: Name, feature: &str) -> Result<()> {
-        self.allow(self.get(name).is_none_or(|value| value.number() == Some(0.0) || *value == Value::Bool(false)), name, feature)
+        self.allow(
+            self.get(name).is_none_or(|value| value.number() == Some(0.0) || *value == Value::Bool(false)),
+            name,
+            feature,
+        )
     }
 
     /// Refuses a model where this setting is present and another number.
@@ -181,12 +185,11 @@ impl<'a> Settings<'a> {
     }
 
     pub(super) fn context(&self) -> Result<usize> {
-        let read = |settings: &Self, name| {
+        self.required(names::CONTEXT, |settings, name| {
             settings.read(name, "a whole number from 1 to 2^31", |value| {
                 value.count().filter(|n| (1..=1 << 31).contains(n))
             })
-        };
-        self.required(names::CONTEXT, read)
+        })
     }
 
     pub(super) fn epsilon(&self) -> Result<f32> {

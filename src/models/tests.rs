@@ -189,7 +189,13 @@ fn a_mutated_header_is_refused_or_has_its_weights_inside_the_file() {
         }
         let opened = pollster::block_on(gguf::open(Source::memory(bytes)));
         let Ok(graph) = opened.and_then(|checkpoint| graph(&checkpoint.header)) else { continue };
-        assert!(graph.weights.iter().all(|each| each.tensor.span(0..each.tensor.rows).end <= sound.len() as u64));
+        assert!(
+            graph
+                .weights
+                .iter()
+                .flat_map(|each| each.tensor.regions())
+                .all(|each| each.span(0..each.rows).end <= sound.len() as u64)
+        );
         assert!(rope(&graph).frequencies.iter().all(|frequency| frequency.is_finite()));
         accepted += 1;
     }

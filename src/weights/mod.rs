@@ -47,7 +47,8 @@ impl Weights {
     /// Lets the system take back the memory of rows that have been copied elsewhere. They can still be read.
     pub(crate) fn release(&self, weight: &Weight, rows: Range<usize>) {
         if !rows.is_empty() {
- self.forget(&weight.tensor, rows); }
+            self.forget(&weight.tensor, rows);
+        }
     }
 
     /// The values of a vector.

@@ -25,7 +25,7 @@ impl File {
     }
 
     fn rows(&mut self, name: &str, rows: Range<usize>) -> &mut [u8] {
-        let span = self.weight(name).tensor.span(rows);
+        let span = self.weight(name).tensor.regions()[0].span(rows);
         &mut self.bytes[span.start as usize..span.end as usize]
     }
 
@@ -64,11 +64,17 @@ fn a_zero_tail_of_any_length_is_refused() {
     let mut rng = fastrand::Rng::with_seed(3);
     for (tied, mix) in [(false, F16), (false, Mix::Q4_K_M), (true, Mix::Q4_0)] {
         let sound = File::new(Shape { tied, layers: 1, ..Shape::TINY }, mix);
-        let last = sound.graph.weights.iter().map(|weight| &weight.tensor).max_by_key(|tensor| tensor.offset).unwrap();
+        let last = sound
+            .graph
+            .weights
+            .iter()
+            .map(|weight| &weight.tensor)
+            .max_by_key(|tensor| tensor.regions()[0].offset)
+            .unwrap();
         for bits in 7..18 {
             let mut file = sound.clone();
             // A cut within a few bytes of a row's end passes for padding, unless it takes many rows.
-            let (tail, row) = (rng.usize(1 << bits..2 << bits), last.row_bytes() as usize);
+            let (tail, row) = (rng.usize(1 << bits..2 << bits), last.row_bytes());
             let tail = if tail < 8192 && tail % row < 32 { tail + 32 } else { tail };
             file.bytes.iter_mut().rev().take(tail).for_each(|byte| *byte = 0);
             file.assert_refused("unfinished download: tensor ");

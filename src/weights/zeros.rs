@@ -56,7 +56,8 @@ pub(super) async fn check(sources: &[Source], graph: &Graph, words: Option<usize
         else {
             continue;
         };
-        let (zeros, rows) = (region.rows as u64 * region.row_bytes - filled, filled.div_ceil(region.row_bytes) as usize);
+        let (zeros, rows) =
+            (region.rows as u64 * region.row_bytes - filled, filled.div_ceil(region.row_bytes) as usize);
         let last_two = source.read(region.span(rows.saturating_sub(2)..rows)).await?;
         let torn = tears_end(&last_two, region.row_bytes as usize) && zeros >= 2 * TEAR as u64;
         if torn || rows < least_rows(graph, *id, region.rows, words) {

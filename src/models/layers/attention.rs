@@ -81,7 +81,16 @@ impl Layers<'_> {
 
         let (qkv, rope) = (self.linear(input, &matrices), attend.rope.clone());
         let mut output = self.graph.value(queries);
-        self.graph.push(Op::RopeStore(RopeStore { qkv, cache, stored, rope, query_norm, key_norm, value_norm, warmth }));
+        self.graph.push(Op::RopeStore(RopeStore {
+            qkv,
+            cache,
+            stored,
+            rope,
+            query_norm,
+            key_norm,
+            value_norm,
+            warmth,
+        }));
         self.graph.push(Op::Attention(Attention { qkv, cache, scale, cap: None, sinks, causal, output }));
         if attend.gated {
             let columns = Columns { value: qkv, first: self.graph.whole(qkv).count - queries, count: queries };

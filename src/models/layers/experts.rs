@@ -10,7 +10,8 @@ const MAX_EXPERTS: usize = 1024;
 const MAX_USED: usize = 32;
 
 const USED: Name = Name("*.expert_used_count", "num_experts_per_tok|top_k_experts");
-const HIDDEN: Name = Name("*.expert_feed_forward_length", "moe_intermediate_size|expert_intermediate_size|intermediate_size");
+const HIDDEN: Name =
+    Name("*.expert_feed_forward_length", "moe_intermediate_size|expert_intermediate_size|intermediate_size");
 const SCALE: Name = Name("*.expert_weights_scale", "routed_scaling_factor");
 const SHARED_HIDDEN: Name =
     Name("*.expert_shared_feed_forward_length|*.feed_forward_length", "shared_expert_intermediate_size");
@@ -73,7 +74,13 @@ impl Layers<'_> {
     }
 
     /// Finds the experts, which transformers keeps in `module`.
-    pub(in crate::models) fn bank(&mut self, module: &str, mixture: Mixture, width: usize, gated: bool) -> Result<Bank> {
+    pub(in crate::models) fn bank(
+        &mut self,
+        module: &str,
+        mixture: Mixture,
+        width: usize,
+        gated: bool,
+    ) -> Result<Bank> {
         let Mixture { count, hidden, .. } = mixture;
         let fused = format!("{module}.gate_up_proj");
         let (gate, up) = if !gated {
@@ -127,7 +134,13 @@ impl Layers<'_> {
     }
 
     /// `x += Σ weight * expert(n)`, and with a shared expert `sigmoid(gate · n) * shared(n)` too, for the input `n`.
-    pub(in crate::models) fn mixture(&mut self, x: Stream, input: Input, activation: Activation, sum: Sum) -> Result<()> {
+    pub(in crate::models) fn mixture(
+        &mut self,
+        x: Stream,
+        input: Input,
+        activation: Activation,
+        sum: Sum,
+    ) -> Result<()> {
         let Sum { normalise, shared: has_shared } = sum;
         let mixture = Mixture::read(&self.settings, activation)?;
         let (mut matrices, mut shared) = (vec![self.sensitive(ROUTER, mixture.count, x.width)?], None);

@@ -17,9 +17,7 @@ use super::names::{self, Name};
 use super::settings::{Settings, invalid};
 use crate::error::Result;
 use crate::file::{Header, Value};
-use crate::graph::{
-    Blend, Builder, Columns, Graph, GroupNorm, Head, Index, Map, Matrix, Norm, Op, ValueId, WeightId,
-};
+use crate::graph::{Blend, Builder, Columns, Graph, GroupNorm, Head, Index, Map, Matrix, Norm, Op, ValueId, WeightId};
 
 /// The most rows in an embedding table.
 const MAX_VOCABULARY: usize = 1 << 24;

@@ -3,7 +3,8 @@
 use super::{Branch, Input, Layers, Projection, blend};
 use crate::error::Result;
 use crate::graph::{
-    Activation, Blend, Columns, Conv, Gate, GroupNorm, Map, Matrix, Memories, Op, Recur, Rule, State, TAPS, ValueId, View,
+    Activation, Blend, Columns, Conv, Gate, GroupNorm, Map, Matrix, Memories, Op, Recur, Rule, State, TAPS, ValueId,
+    View,
 };
 use crate::models::names::Name;
 use crate::models::settings::{MAX_SIZE, Settings, invalid};
@@ -60,7 +61,8 @@ impl Layers<'_> {
         let convolved = self.convolve(columns(0, channels))?;
         let beta_at = channels + values;
         let rule = Rule::Delta { beta_at, epsilon: if self.settings.is_gguf() { self.epsilon } else { 1e-6 } };
-        let mixed = self.recur(convolved, [0, keys, 2 * keys], columns(beta_at + shape.heads, shape.heads), shape, rule)?;
+        let mixed =
+            self.recur(convolved, [0, keys, 2 * keys], columns(beta_at + shape.heads, shape.heads), shape, rule)?;
         let gate = Gate { columns: columns(channels, values), activation: Activation::Silu, before_norm: false };
         self.gated_norm(mixed, gate, [shape.value_size; 2], input.width)
     }
@@ -109,13 +111,21 @@ impl Layers<'_> {
         Ok(output)
     }
 
-    fn recur(&mut self, input: ValueId, starts: [usize; 3], rates: Columns, shape: Memories, rule: Rule) -> Result<ValueId> {
+    fn recur(
+        &mut self,
+        input: ValueId,
+        starts: [usize; 3],
+        rates: Columns,
+        shape: Memories,
+        rule: Rule,
+    ) -> Result<ValueId> {
         let rate_bias = self.offset_vector(RATE_BIAS, shape.heads, Map::Same)?;
         let decay = match self.settings.is_gguf() {
             true => self.vector(DECAY, shape.heads, Map::Same)?,
             false => self.offset_vector(DECAY, shape.heads, Map::NegatedExp)?,
         };
-        let (state, output) = (self.graph.state(State::Memories(shape)), self.graph.value(shape.heads * shape.value_size));
+        let (state, output) =
+            (self.graph.state(State::Memories(shape)), self.graph.value(shape.heads * shape.value_size));
         self.graph.push(Op::Recur(Recur { input, starts, rates, rate_bias, decay, rule, state, output }));
         Ok(output)
     }

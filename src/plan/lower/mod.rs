@@ -11,7 +11,7 @@ use self::product::Ends;
 use super::memory::Memory;
 use super::place::{Placed, Placement};
 use super::program::Access::{Read, Uniform, Update, Write};
-use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Program, Slice, Stage};
+use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Program, Stage};
 use super::shard::Shard;
 use crate::graph::{Graph, Index, Op, ValueId, WeightId};
 use crate::kernel::{Kernel, Part, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};

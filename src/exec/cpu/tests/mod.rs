@@ -11,7 +11,7 @@ mod steps;
 use self::draft::{Draft, Model};
 use self::reference::Reference;
 use super::*;
-use crate::graph::{Pairs, Rope};
+use crate::graph::{Attention, Builder, Heads, Op, Pairs, Rope, RopeStore, ValueId};
 use crate::step::{PAGE, Slots};
 
 fn load(level: Level, model: &Model, sizes: Sizes) -> Executor {
@@ -65,6 +65,19 @@ fn step(role: Role, tokens: &[u32], position: usize, pages: &[u32]) -> Step {
     let mut step = Step { role, ..Step::default() };
     step.push_run(tokens.iter().copied().map(Token::Known), position, pages);
     step
+}
+
+impl Builder {
+    /// Rotates, stores and attends, with a cache of its own.
+    fn attention(&mut self, qkv: ValueId, heads: Heads, rope: Rope, scale: f32) -> ValueId {
+        let cache = self.cache(heads);
+        let output = self.value(heads.heads * heads.size);
+        let stored = Some([heads.heads, heads.heads + heads.kv_heads].map(|before| before * heads.size));
+        let (query_norm, key_norm, value_norm, warmth) = (None, None, None, None);
+        self.push(Op::RopeStore(RopeStore { qkv, cache, stored, rope, query_norm, key_norm, value_norm, warmth }));
+        self.push(Op::Attention(Attention { qkv, cache, scale, cap: None, sinks: None, causal: true, output }));
+        output
+    }
 }
 
 fn rope(pairs: Pairs, count: usize) -> Rope {

@@ -5,10 +5,9 @@ use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 use half::f16;
 
 use super::draft::Model;
-use crate::file::Tensor;
 use crate::graph::{
     Activation, Attention, Blend, Columns, Conv, Experts, Graph, Heads, Index, Matrix, Memories, Norm, Op, Pairs,
-    Recur, Rope, RopeStore, Route, Rule, State, TAPS, Then, WeightId,
+    Recur, Rope, RopeStore, Route, Rule, State, TAPS, Then, View, WeightId,
 };
 use crate::quant;
 
@@ -74,10 +73,10 @@ pub(super) struct Reference<'a> {
 impl<'a> Reference<'a> {
     /// The first of `tokens` stands at `position`, with nothing before it.
     pub(super) fn new(Model { graph, bytes }: &'a Model, tokens: &[u32], position: usize) -> Self {
-        let decode = |tensor: &Tensor| {
+        let decode = |tensor: &View| {
             let mut values = vec![0.0; tensor.rows * tensor.cols];
             let len = tensor.format.bytes(values.len() as u64) as usize;
-            quant::decode(tensor.format, &bytes[tensor.offset as usize..][..len], &mut values);
+            quant::decode(tensor.format, &bytes[tensor.regions()[0].offset as usize..][..len], &mut values);
             values.into_iter().map(f64::from).collect()
         };
         let mut this = Self {
