@@ -118,8 +118,14 @@ fn bad_settings_are_refused_by_name() {
     }
     for (changes, expected) in [
         (json!({"model_type": "gpt2"}), "llama, mistral"),
-        (json!({"model_type": "mistral", "sliding_window": 512}), "sliding window"),
-        (json!({"hidden_act": "relu2"}), "relu2"),
+        (json!({"model_type": "qwen2", "use_sliding_window": true}), "sliding window"),
+        (json!({"model_type": "gemma3", "text_config": {"model_type": "llama"}}), "another family"),
+        (json!({"model_type": "gpt_oss", "swiglu_limit": 9}), "swiglu_limit is 9"),
+        (json!({"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 5}), "more than 4 experts"),
+        (json!({"model_type": "nemotron_h", "time_step_limit": [0.1, {"__float__": "Infinity"}]}), "time steps"),
+        (json!({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}), "unknown kind"),
+        (json!({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}}), "other than 16"),
+        (json!({"hidden_act": "mish"}), "mish"),
         (json!({"hidden_size": null}), "lacks the setting hidden_size"),
         (json!({"tie_word_embeddings": false}), "lacks the tensor lm_head.weight"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
@@ -200,4 +206,27 @@ fn a_mutated_header_is_refused_or_has_its_weights_inside_the_file() {
         accepted += 1;
     }
     assert!((100..4900).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn prediction_layers_are_left_out() {
+    let mut header = gguf(Shape::TINY);
+    header.metadata.insert("llama.nextn_predict_layers".into(), Value::Integer(1));
+    assert_eq!(graph(&header).unwrap().caches.len(), 1);
+    insert(&mut header, "blk.2.attn_norm.weight", 1, 256);
+    assert_refused(&header, "blk.2.attn_norm.weight");
+}
+
+#[test]
+fn a_model_saved_without_its_head_loads() {
+    let mut header = transformers(&json!({"tie_word_embeddings": false}));
+    header.tensors = header.tensors.into_iter().map(|(name, entry)| (name.replace("model.", ""), entry)).collect();
+    assert_eq!(graph(&header).unwrap().vocabulary(), 7);
+}
+
+#[test]
+fn pythons_infinity_is_a_number_outside_strings_only() {
+    let metadata = file::from_json(r#"{"a": "\" Infinity \\", "b": [0, Infinity]}"#).unwrap();
+    assert_eq!(metadata["a"], Value::Text(r#"" Infinity \"#.into()));
+    assert_eq!(metadata["b"], Value::Floats(vec![0.0, f32::INFINITY]));
 }

@@ -168,3 +168,65 @@ fn released_rows_read_the_same_again() {
     weights.release(weight, 3..512);
     assert!(file.bytes.ends_with(&held));
 }
+
+#[test]
+fn any_rows_of_a_view_are_those_that_it_describes() {
+    use crate::graph::{Map, Pick};
+    // Each stored value is its own index, plus one.
+    let weights = Weights::from_bytes((1..=48u8).flat_map(|value| f32::from(value).to_le_bytes()).collect());
+    let tensor = |first: u64, rows, cols| crate::file::Tensor {
+        name: "t".into(),
+        format: Format::F32,
+        rows,
+        cols,
+        file: 0,
+        offset: 4 * first,
+    };
+    let stack = View::stack(vec![tensor(24, 6, 4).into(), tensor(0, 6, 4).into()]);
+    let [_, picked] = Pick::parts([1, 2]);
+    let stacked = |row: usize, col: usize| ((row + 6) % 12 * 4 + col + 1) as f32;
+    let turned = |row: usize, col: usize| (row / 6 * 24 + col * 6 + row % 6 + 1) as f32;
+    let views: [(View, &dyn Fn(usize, usize) -> f32); 4] = [
+        (stack.pick(picked), &|row, col| stacked(row / 2 * 3 + 1 + row % 2, col)),
+        (View::transposed(tensor(0, 8, 6), 2), &turned),
+        (stack.clone().vector(Map::PlusOne), &|_, col| stacked(col / 4, col % 4) + 1.0),
+        (stack, &stacked),
+    ];
+    for (tensor, expected) in views {
+        let weight = Weight { tensor, format: Format::F32 };
+        let View { rows, cols, .. } = weight.tensor;
+        for range in (0..rows).flat_map(|first| (first..=rows).map(move |end| first..end)) {
+            let read: Vec<f32> = bytemuck::pod_collect_to_vec(&block_on(weights.rows(&weight, range.clone())).unwrap());
+            let cells = range.flat_map(|row| (0..cols).map(move |col| (row, col)));
+            assert_eq!(read, cells.map(|(row, col)| expected(row, col)).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn one_expert_and_a_centred_norm_may_be_all_zeros() {
+    use crate::graph::{Builder, Head, Map, Matrix};
+    let open = |zeroed: Range<usize>, map| {
+        let tensor = |at: u64, rows| {
+            View::from(crate::file::Tensor {
+                name: "t".into(),
+                format: Format::F32,
+                rows,
+                cols: 16,
+                file: 0,
+                offset: 64 * at,
+            })
+        };
+        let mut builder = Builder::default();
+        builder.vector(tensor(0, 1).vector(map));
+        let weight = builder.matrix(View::stack((0..6).map(|expert| tensor(1 + 8 * expert, 8)).collect()));
+        let input = builder.embed(weight);
+        let graph = builder.finish(Head { input, norm: None, matrix: Matrix { weight, bias: None }, cap: None });
+        let mut bytes = vec![1; 64 * 49];
+        bytes[64 * zeroed.start..64 * zeroed.end].fill(0);
+        block_on(Weights::open(vec![Source::memory(bytes)], &graph, None)).is_ok()
+    };
+    assert!(open(0..1, Map::PlusOne) && !open(0..1, Map::Same));
+    assert!(open(9..17, Map::Same) && open(41..49, Map::Same));
+    assert!(!open(9..49, Map::Same) && !open(37..49, Map::Same));
+}
