@@ -64,8 +64,8 @@ fn a_vector_does_not_depend_on_its_neighbours_or_on_the_batch() {
 #[test]
 fn a_long_text_is_refused_unless_it_may_be_cut() {
     let mut engine = load(&tiny(), On::Cpu, &options(64, 16, 1));
-    // Each digit is a token, after BOS and the three bytes of a space.
-    let (fitting, long) = ("7".repeat(60), "7".repeat(60) + "12345");
+    // Each digit is a token, after BOS and a space.
+    let (fitting, long) = ("7".repeat(62), "7".repeat(62) + "12345");
     let message = refusal(&mut engine, &[&fitting, &long]);
     assert!(message.contains("text 2 has 69 tokens, and the context holds 64"), "{message}");
     let cut = embed(&mut engine, &[long], EmbedOptions { truncate: true, ..EmbedOptions::default() });
