@@ -60,6 +60,7 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     }
     expert_row = expert * stored_rows();
 #end
+    prepare_decoder(thread.index);
     let first_token = id.y * TOKENS;
     let first_row = id.x * TILE;
     let lane = thread.index % LANES;

@@ -1,10 +1,9 @@
 //! Builds a graph op by op. Callers have checked their tensors' shapes.
 
 use super::{
-    Activation, Attention, CacheId, Columns, Graph, Head, Heads, Index, Matrix, Norm, Op, Rope, RopeStore, State,
-    StateId, Then, ValueId, Weight, WeightId,
+    Activation, CacheId, Columns, Graph, Head, Heads, Index, Matrix, Norm, Op, State, StateId, Then, ValueId, View,
+    Weight, WeightId,
 };
-use crate::file::Tensor;
 use crate::quant::Format;
 
 /// A graph under construction.
@@ -19,13 +18,15 @@ pub(crate) struct Builder {
 
 impl Builder {
     /// Adds a matrix, which runs in the format that it is stored in.
-    pub(crate) fn matrix(&mut self, tensor: Tensor) -> WeightId {
+    pub(crate) fn matrix(&mut self, tensor: impl Into<View>) -> WeightId {
+        let tensor = tensor.into();
         self.weights.push(Weight { format: tensor.format, tensor });
         WeightId(self.weights.len() - 1)
     }
 
     /// Adds a vector, which runs as F32.
-    pub(crate) fn vector(&mut self, tensor: Tensor) -> WeightId {
+    pub(crate) fn vector(&mut self, tensor: impl Into<View>) -> WeightId {
+        let tensor = tensor.into();
         self.weights.push(Weight { format: Format::F32, tensor });
         WeightId(self.weights.len() - 1)
     }
@@ -56,17 +57,6 @@ impl Builder {
     ) -> ValueId {
         let output = self.value(self.rows(&gate));
         self.ops.push(Op::GatedLinear { input, norm, gate, up, activation, output });
-        output
-    }
-
-    /// Rotates, stores and attends, with a cache of its own.
-    pub(crate) fn attention(&mut self, qkv: ValueId, heads: Heads, rope: Rope, scale: f32) -> ValueId {
-        let cache = self.cache(heads);
-        let output = self.value(heads.heads * heads.size);
-        let stored = Some([heads.heads, heads.heads + heads.kv_heads].map(|before| before * heads.size));
-        let (query_norm, key_norm, value_norm, warmth) = (None, None, None, None);
-        self.push(Op::RopeStore(RopeStore { qkv, cache, stored, rope, query_norm, key_norm, value_norm, warmth }));
-        self.push(Op::Attention(Attention { qkv, cache, scale, cap: None, sinks: None, causal: true, output }));
         output
     }
 

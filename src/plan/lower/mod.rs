@@ -6,11 +6,12 @@ mod product;
 
 use std::collections::HashMap;
 
+pub(super) use self::attention::{KEY_WINDOW, key_windows};
 use self::product::Ends;
 use super::memory::Memory;
 use super::place::{Placed, Placement};
 use super::program::Access::{Read, Uniform, Update, Write};
-use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Program, Slice, Stage};
+use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Program, Stage};
 use super::shard::Shard;
 use crate::graph::{Graph, Index, Op, ValueId, WeightId};
 use crate::kernel::{Kernel, Part, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
