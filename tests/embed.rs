@@ -144,8 +144,8 @@ mod trained {
     #[test]
     fn an_encoder_sees_a_text_whole_and_does_not_generate() {
         let model = open(ENCODER);
-        let mut engine = load(&model, On::Cpu, &Options::default());
-        assert!(refusal(&mut engine, &[&"a ".repeat(511)]).contains("513 tokens, and the model reads 512"));
+        let mut engine = load(&model, On::Cpu, &options(512, 300, 1));
+        assert!(refusal(&mut engine, &[&"a ".repeat(255)]).contains("257 tokens, and the model reads 256"));
         let error = engine.submit(Request::text("a")).unwrap_err().to_string();
         assert!(error.contains("snugfit embed"), "{error}");
 

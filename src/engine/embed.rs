@@ -32,7 +32,8 @@ impl Default for EmbedOptions {
 
 /// What an engine keeps of its model in order to embed.
 pub(super) struct Embedder {
-    pooling: Pooling,
+    /// A model that pools in an unsupported way can still generate, or be pooled as the caller says.
+    pooling: Result<Pooling, String>,
     width: usize,
     /// The weights and the epsilon of the norm that follows the last layer. Executors apply it only for logits.
     norm: Option<(Vec<f32>, f32)>,
@@ -46,8 +47,9 @@ impl Embedder {
             Some(norm) => Some((weights.vector(graph.weight(norm.weight)).await?, norm.epsilon)),
             None => None,
         };
+        let usual = if graph.is_causal() { Pooling::Last } else { Pooling::Mean };
         Ok(Self {
-            pooling: model.pooling()?.unwrap_or(if graph.is_causal() { Pooling::Last } else { Pooling::Mean }),
+            pooling: model.pooling().map(|own| own.unwrap_or(usual)).map_err(|error| error.to_string()),
             width: graph.widths[graph.head.input.0],
             norm,
             positions: graph.positions().into_iter().chain(model.longest_text()?).min(),
@@ -76,8 +78,9 @@ impl Engine {
     /// request under way, and discards what earlier requests left cached.
     ///
     /// # Errors
-    /// [`Error::Invalid`], before any work, for a text with no tokens or with too many: more than the context holds,
-    /// or, for an encoder such as BERT, than the batch does.
+    /// [`Error::Invalid`], before any work, for a text with no tokens or with too many: more than the model reads,
+    /// than the context holds, or, for an encoder such as BERT, than the batch does. [`Error::Unsupported`] as from
+    /// [`Model::pooling`], unless `options` names a pooling.
     pub async fn embed(&mut self, texts: &[impl AsRef<str>], options: EmbedOptions) -> Result<Vec<Vec<f32>>> {
         let mut vectors = Vec::with_capacity(texts.len());
         let keep = |vector| {
@@ -100,7 +103,7 @@ impl Engine {
     ) -> Result<()> {
         let encoded = (1..).zip(texts).map(|(number, text)| self.encode_text(number, text.as_ref(), options.truncate));
         let encoded = encoded.collect::<Result<Vec<_>>>()?;
-        let pooling = options.pooling.unwrap_or(self.embedder.pooling);
+        let pooling = options.pooling.map_or_else(|| self.embedder.pooling.clone(), Ok).map_err(Error::Unsupported)?;
         let mut rest = encoded.as_slice();
         while !rest.is_empty() {
             let mut tokens = 0;
@@ -128,12 +131,13 @@ impl Engine {
     fn encode_text(&self, number: usize, text: &str, truncate: bool) -> Result<Vec<u32>> {
         let tokenizer = self.tokenizer.clone().map_err(Error::Unsupported)?;
         let (context, batch) = (self.sizes.context, self.sizes.batch);
-        let (limit, holder, remedy) = match self.embedder.positions {
-            // Each token of an encoder sees the later ones too, so they must all be in its step.
-            _ if !self.causal && batch < context => (batch, "a batch holds", "raise -b"),
-            Some(positions) if positions <= context => (positions, "the model reads", "split it"),
-            _ => (context, "the context holds", "raise -c"),
+        // Each token of an encoder sees the later ones too, so they must all be in its step.
+        let planned = match !self.causal && batch < context {
+            true => (batch, "a batch holds", "raise -b"),
+            false => (context, "the context holds", "raise -c"),
         };
+        let own = self.embedder.positions.filter(|&positions| positions <= planned.0);
+        let (limit, holder, remedy) = own.map_or(planned, |positions| (positions, "the model reads", "split it"));
         let mut ids = tokenizer.encode(text, Encoding::default())?;
         let closing = usize::from(tokenizer.eos().is_some());
         if ids.len() + closing > limit && !truncate {

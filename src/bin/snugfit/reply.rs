@@ -13,7 +13,9 @@ pub async fn stream(engine: &mut Engine, request: Request, interrupt: &AtomicBoo
     let started = Instant::now();
     let id = engine.submit(request)?;
     let bar = Bar::new("reading the prompt");
-    let (mut answer, mut thinking, mut reading) = (String::new(), false, None);
+    let (mut answer, mut reading) = (String::new(), None);
+    // While reasoning is shown, the white space at its end, which waits for more to follow.
+    let mut gap: Option<String> = None;
     let outcome = loop {
         if interrupt.load(Ordering::Relaxed) {
             engine.cancel(id);
@@ -24,11 +26,12 @@ pub async fn stream(engine: &mut Engine, request: Request, interrupt: &AtomicBoo
                 reading = (done == total).then(|| started.elapsed());
             }
             Ok(Event::Reasoning { text, .. }) => {
-                thinking = true;
-                output::aside(&text);
+                let mut shown = gap.take().unwrap_or_default() + &text;
+                gap = Some(shown.split_off(shown.trim_end().len()));
+                output::aside(&shown);
             }
             Ok(Event::Text { text, .. }) => {
-                if std::mem::take(&mut thinking) {
+                if gap.take().is_some() {
                     output::aside("\n\n");
                 }
                 output::print(&text)?;
@@ -40,7 +43,7 @@ pub async fn stream(engine: &mut Engine, request: Request, interrupt: &AtomicBoo
         }
     };
     bar.clear();
-    if thinking {
+    if gap.is_some() {
         output::aside("\n");
     }
     if !answer.is_empty() && !answer.ends_with('\n') {
