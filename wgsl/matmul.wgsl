@@ -32,6 +32,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     if !find_tile(id.x) {
         return;
     }
+    prepare_decoder(thread);
     let first_row = id.y * TILE_ROWS;
     let lane = thread % LANES;
     let team = select(thread / LANES, 0, TEAMS == 1);

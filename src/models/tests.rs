@@ -134,10 +134,10 @@ fn bad_settings_are_refused_by_name() {
 #[test]
 fn only_tensors_that_matter_can_block_a_model() {
     let mut header = gguf(Shape::TINY);
-    header.tensors.insert("v.blk.0.attn_q.weight".into(), Entry::Unknown("IQ2_S".into()));
+    header.tensors.insert("v.blk.0.attn_q.weight".into(), Entry::Unknown("Q8_K".into()));
     graph(&header).unwrap();
-    header.tensors.insert("blk.1.ffn_up.weight".into(), Entry::Unknown("IQ2_S".into()));
-    assert_refused(&header, "blk.1.ffn_up.weight is stored as IQ2_S");
+    header.tensors.insert("blk.1.ffn_up.weight".into(), Entry::Unknown("Q8_K".into()));
+    assert_refused(&header, "blk.1.ffn_up.weight is stored as Q8_K");
     assert_refused(&header, "Q5_K, Q6_K");
     header.tensors.clear();
     assert_refused(&header, "vocabulary only");
@@ -189,7 +189,13 @@ fn a_mutated_header_is_refused_or_has_its_weights_inside_the_file() {
         }
         let opened = pollster::block_on(gguf::open(Source::memory(bytes)));
         let Ok(graph) = opened.and_then(|checkpoint| graph(&checkpoint.header)) else { continue };
-        assert!(graph.weights.iter().all(|each| each.tensor.span(0..each.tensor.rows).end <= sound.len() as u64));
+        assert!(
+            graph
+                .weights
+                .iter()
+                .flat_map(|each| each.tensor.regions())
+                .all(|each| each.span(0..each.rows).end <= sound.len() as u64)
+        );
         assert!(rope(&graph).frequencies.iter().all(|frequency| frequency.is_finite()));
         accepted += 1;
     }

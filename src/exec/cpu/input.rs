@@ -14,17 +14,15 @@ pub(super) const GROUPS: usize = CHUNK / GROUP;
 /// Tokens in one task.
 const TASK: usize = 8;
 
-/// 32 activations, as `scale * q`.
+/// 32 activations, as `scale * q`. A scale for each 16, and not for all, halves the damage that outlying channels do.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Quantized {
     /// Four signed bytes a word.
     pub q: [u32; 8],
-    pub scale: f32,
-    /// Of all `q`.
-    pub sum: f32,
-    /// Of the first 16, and of the last.
-    pub half_sums: [f32; 2],
+    pub scales: [f32; 2],
+    /// Of `scale * q`: over the first 16, and over all.
+    pub sums: [f32; 2],
 }
 
 const _: () = assert!(size_of::<Quantized>() == QUANTIZED_GROUP);
@@ -75,25 +73,32 @@ impl Target<'_> {
     #[inline(always)]
     fn put_with<S: Simd>(&self, simd: S, token: usize, row: &[f32]) {
         let scale = if let Some((_, epsilon)) = self.norm { inverse_root(simd, row, row.len(), epsilon) } else { 1.0 };
+        let mut spare = [0.0; CHUNK];
         for (chunk, values) in row.chunks(CHUNK).enumerate() {
-            let mut normed = [0.0; CHUNK];
-            match self.norm {
-                None => normed[..values.len()].copy_from_slice(values),
+            let at = chunk * self.tokens + token;
+            // SAFETY: one task has this token.
+            let floats = self.floats.as_ref().map(|floats| unsafe { &mut floats.part(at, 1)[0] });
+            let (normed, padding) = floats.unwrap_or(&mut spare).split_at_mut(values.len());
+            if self.floats.is_some() {
+                padding.fill(0.0);
+            }
+            let values = match self.norm {
                 Some((weights, _)) => {
                     for ((out, value), weight) in normed.iter_mut().zip(values).zip(&weights[chunk * CHUNK..]) {
                         *out = value * scale * weight;
                     }
+                    normed
                 }
-            }
-            let at = chunk * self.tokens + token;
-            if let Some(floats) = &self.floats {
-                // SAFETY: one task has this token.
-                unsafe { floats.part(at, 1)[0] = normed };
-            }
+                None if self.floats.is_some() => {
+                    normed.copy_from_slice(values);
+                    values
+                }
+                None => values,
+            };
             if let Some(quantized) = &self.quantized {
                 // SAFETY: as above.
                 let groups = unsafe { &mut quantized.part(at, 1)[0] };
-                for (out, values) in groups.iter_mut().zip(normed[..values.len()].as_chunks().0) {
+                for (out, values) in groups.iter_mut().zip(values.as_chunks().0) {
                     *out = quantize(simd, values);
                 }
             }
@@ -107,21 +112,21 @@ fn quantize<S: Simd>(simd: S, values: &[f32; GROUP]) -> Quantized {
     // Adding this rounds to an integer, and leaves it in the low bits.
     const ROUND: f32 = (3 << 22) as f32;
     let zero = Floats::splat(simd, 0.0);
-    // The floor keeps the inverse finite.
-    let mut extreme = Floats::splat(simd, 1e-20);
-    for values in values.chunks_exact(S::LANES) {
-        extreme = extreme.max((Floats::load(simd, values).words() & 0x7fff_ffff).floats());
-    }
-    let scale = extreme.largest() / 127.0;
-    let (mut q, mut half_sums) = ([0; 8], [0.0; 2]);
-    for half in 0..2 {
+    let mut out = Quantized::zeroed();
+    for (half, values) in values.chunks_exact(16).enumerate() {
+        // The floor keeps the inverse finite.
+        let mut extreme = Floats::splat(simd, 1e-20);
+        for values in values.chunks_exact(S::LANES) {
+            extreme = extreme.max((Floats::load(simd, values).words() & 0x7fff_ffff).floats());
+        }
+        let scale = extreme.largest() / 127.0;
         let mut sums = zero;
-        for at in (16 * half..16 * (half + 1)).step_by(S::LANES) {
+        for at in (0..16).step_by(S::LANES) {
             let rounded = Floats::load(simd, &values[at..]) * scale.recip() + ROUND;
-            rounded.words().store_low_bytes(&mut bytemuck::cast_slice_mut(&mut q)[at..]);
+            rounded.words().store_low_bytes(&mut bytemuck::cast_slice_mut(&mut out.q)[16 * half + at..]);
             sums = sums + (rounded - ROUND);
         }
-        half_sums[half] = sums.sum();
+        (out.scales[half], out.sums[half]) = (scale, out.sums[0] + scale * sums.sum());
     }
-    Quantized { q, scale, sum: half_sums[0] + half_sums[1], half_sums }
+    out
 }
