@@ -172,6 +172,7 @@ fn released_rows_read_the_same_again() {
 #[test]
 fn any_rows_of_a_view_are_those_that_it_describes() {
     use crate::graph::{Map, Pick};
+    type Expected<'a> = &'a dyn Fn(usize, usize) -> f32;
     // Each stored value is its own index, plus one.
     let weights = Weights::from_bytes((1..=48u8).flat_map(|value| f32::from(value).to_le_bytes()).collect());
     let tensor = |first: u64, rows, cols| crate::file::Tensor {
@@ -186,7 +187,7 @@ fn any_rows_of_a_view_are_those_that_it_describes() {
     let [_, picked] = Pick::parts([1, 2]);
     let stacked = |row: usize, col: usize| ((row + 6) % 12 * 4 + col + 1) as f32;
     let turned = |row: usize, col: usize| (row / 6 * 24 + col * 6 + row % 6 + 1) as f32;
-    let views: [(View, &dyn Fn(usize, usize) -> f32); 4] = [
+    let views: [(View, Expected); 4] = [
         (stack.pick(picked), &|row, col| stacked(row / 2 * 3 + 1 + row % 2, col)),
         (View::transposed(tensor(0, 8, 6), 2), &turned),
         (stack.clone().vector(Map::PlusOne), &|_, col| stacked(col / 4, col % 4) + 1.0),
