@@ -11,7 +11,7 @@ const ACTIVATIONS: [Activation; 5] =
 /// Embeds rows that 8 bits hold exactly, up to 70,000 in size, so that products with them need no tolerance for it.
 fn exact_input(draft: &mut Draft, tokens: usize, cols: usize) -> ValueId {
     let mut values = vec![0.0; tokens * cols];
-    for group in values.chunks_mut(cols).flat_map(|row| row.chunks_mut(GROUP)) {
+    for group in values.chunks_mut(cols).flat_map(|row| row.chunks_mut(GROUP / 2)) {
         let scale = [0.0, 1.0, 300.0, 551.0][draft.rng.usize(..4)];
         // Groups of equal extremes would overflow sums that are too narrow.
         let least = [-127, -127, 127][draft.rng.usize(..3)];
