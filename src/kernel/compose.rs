@@ -45,7 +45,7 @@ impl Kernel {
         for (name, value) in &self.constants {
             let _ = writeln!(composer.out, "const {name} = {value}u;");
         }
-        if let Some(table) = self.format.map(Format::table).filter(|table| !table.is_empty()) {
+        if let Some(table) = self.format.map(Format::grid).filter(|table| !table.is_empty()) {
             let words: Vec<String> = table.iter().map(|word| format!("{word}u")).collect();
             let _ = writeln!(composer.out, "const TABLE = array({});", words.join(", "));
         }

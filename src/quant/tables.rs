@@ -7,6 +7,17 @@ use super::Format;
 /// The values of IQ4's nibbles.
 pub(super) static IQ4_CODES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
+/// For each byte, the values of its two nibbles, in bytes 0 and 2. WGSL cannot shuffle bytes, and choosing among 16
+/// values in registers takes several times the instructions.
+static IQ4_PAIRS: [u32; 256] = {
+    let (mut pairs, mut byte) = ([0; 256], 0);
+    while byte < 256 {
+        pairs[byte] = u32::from_le_bytes([IQ4_CODES[byte % 16] as u8, 0, IQ4_CODES[byte / 16] as u8, 0]);
+        byte += 1;
+    }
+    pairs
+};
+
 /// 16 plus twice the value of each E2M1 float.
 pub(super) static FP4_CODES: [i8; 16] = [16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4];
 
@@ -24,17 +35,10 @@ pub(super) static IQ2_S_GRID: [u32; 1024] = grid(IQ2_S_POINTS, 8, IQ2_LEVELS);
 pub(super) static IQ1_GRID: [u32; 1024] = grid(IQ1_POINTS, 8, &[0, 1, 2]);
 
 impl Format {
-    /// The words that the format's WGSL decoder knows as `TABLE`.
-    pub(crate) fn table(self) -> Vec<u32> {
-        match self {
-            Self::IQ4_NL | Self::IQ4_XS => bytemuck::pod_collect_to_vec(&IQ4_CODES),
-            _ => self.grid().to_vec(),
-        }
-    }
-
-    /// A table too large for registers, which kernels copy to workgroup memory. At most 4 KiB.
+    /// The table that the format's WGSL decoder finds in workgroup memory. At most 4 KiB.
     pub(crate) fn grid(self) -> &'static [u32] {
         match self {
+            Self::IQ4_NL | Self::IQ4_XS => &IQ4_PAIRS,
             Self::IQ3_XXS => &IQ3_XXS_GRID,
             Self::IQ3_S => &IQ3_S_GRID,
             Self::IQ2_XXS => &IQ2_XXS_GRID,

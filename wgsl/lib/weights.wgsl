@@ -17,6 +17,10 @@ const TILE_STRIDE = (GROUPS / BLOCK_GROUPS * BLOCK_BYTES + 1) / 2;
 
 #if GRID
 var<workgroup> grid: array<u32, GRID>;
+
+fn points(index: vec4u) -> vec4u {
+    return vec4u(grid[index.x], grid[index.y], grid[index.z], grid[index.w]);
+}
 #end
 
 // Every thread of a workgroup calls this before any loads a group.

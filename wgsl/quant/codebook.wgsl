@@ -1,22 +1,8 @@
-// Entry `index` of the 16 bytes of TABLE, in every byte.
-fn code(index: u32) -> vec4u {
-    return vec4u(((vec4u(TABLE[0], TABLE[1], TABLE[2], TABLE[3])[index / 4] >> (8 * (index % 4))) & 0xff) * 0x01010101);
-}
-
-fn blend(zeros: vec4u, ones: vec4u, mask: vec4u) -> vec4u {
-    return zeros ^ ((zeros ^ ones) & mask);
-}
-
-// Looks up the nibble at `shift` in each byte. WGSL cannot shuffle bytes, so each of its bits halves the candidates.
-fn look_up(packed: vec4u, shift: u32) -> vec4u {
-    var masks: array<vec4u, 4>;
-#unroll i in 4
-    masks[i] = bits(packed, shift + i, 1) * 0xff;
-#end
-    var fours: array<vec4u, 4>;
-#unroll i in 4
-    let low = blend(code(4 * i), code(4 * i + 1), masks[0]);
-    fours[i] = blend(low, blend(code(4 * i + 2), code(4 * i + 3), masks[0]), masks[1]);
-#end
-    return blend(blend(fours[0], fours[1], masks[2]), blend(fours[2], fours[3], masks[2]), masks[3]);
+// 16 bytes of nibbles in the order of Q4_0. The grid has a byte's two values, in bytes 0 and 2.
+fn iq4_group(q: vec4u, scale: f32) -> Group {
+    const BYTE = vec4u(0xff);
+    let early = points(q & BYTE) | (points((q >> vec4u(8)) & BYTE) << vec4u(8));
+    let late = points((q >> vec4u(16)) & BYTE) | (points(q >> vec4u(24)) << vec4u(8));
+    let low = (early & vec4u(0xffff)) | (late << vec4u(16));
+    return Group(low, (early >> vec4u(16)) | (late & vec4u(0xffff0000)), vec2f(scale), vec2f(0));
 }

@@ -3,10 +3,6 @@
 #import quant/signs
 #import quant/spread
 
-fn points(index: vec4u) -> vec4u {
-    return vec4u(grid[index.x], grid[index.y], grid[index.z], grid[index.w]);
-}
-
 // 2 * n + 1
 fn odd(n: vec2u) -> vec2f {
     return vec2f(vec2i(2 * n + 1));

@@ -2,6 +2,5 @@
 
 // Q4_0 with nibbles that index a codebook.
 fn decode(block: Block, span: u32, member: u32) -> Group {
-    let q = wide(block, 0);
-    return Group(look_up(q, 0), look_up(q, 4), vec2f(lone_half(block)), vec2f(0));
+    return iq4_group(wide(block, 0), lone_half(block));
 }
