@@ -26,6 +26,7 @@ struct Recipe {
 pub struct Case {
     name: String,
     has_experts: bool,
+    pub is_quantized: bool,
     path: PathBuf,
     _folder: TempDir,
 }
@@ -48,7 +49,8 @@ impl Case {
         let write = if name.ends_with(".gguf") { files::write_gguf } else { files::write_checkpoint };
         write(&recipe.settings, &tensors, &path);
         let has_experts = tensors.iter().any(|tensor| tensor.name.contains("exp"));
-        Self { name: name.into(), has_experts, path, _folder: folder }
+        let is_quantized = recipe.settings.contains_key("quantization_config");
+        Self { name: name.into(), has_experts, is_quantized, path, _folder: folder }
     }
 
     pub fn model(&self) -> snugfit::Result<Model> {

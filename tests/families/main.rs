@@ -39,7 +39,8 @@ fn check<Name: AsRef<str>>(runs: impl IntoIterator<Item = (Name, On, Options)>) 
     let mut failed = Vec::new();
     for (name, on, options) in runs.into_iter().filter(|(name, ..)| is_chosen(name.as_ref())) {
         let (name, case) = (name.as_ref(), Case::new(name.as_ref()));
-        let tolerance = if options.quantize.is_some() { QUANTIZED_TOLERANCE } else { FLOAT_TOLERANCE };
+        let is_quantized = case.is_quantized || options.quantize.is_some();
+        let tolerance = if is_quantized { QUANTIZED_TOLERANCE } else { FLOAT_TOLERANCE };
         let (passed, finding) = match catch_unwind(AssertUnwindSafe(|| case.errors(on, &options))) {
             Ok(Ok(errors)) => {
                 let (typical, worst) = (case.typical(&errors), errors.iter().copied().fold(0.0, f64::max));

@@ -174,13 +174,14 @@ CASES = {
 }
 
 
-def ranges(config: Config, name: str, initial: torch.Tensor, tied: bool) -> tuple[tuple[float, float], ...]:
+def ranges(config: Config, name: str, initial: torch.Tensor) -> tuple[tuple[float, float], ...]:
     """Keeps activations near unit size, attention sharp and memories long, so that any fault moves the logits."""
     family = config["model_type"]
     clamped = family == "gpt_oss" and "experts" in name and "bias" not in name
     unit = 1 / math.sqrt(initial.shape[-2 if clamped else -1])
     # Some families' norms add 1 to their weights, which then start at 0. Gemma 4 does not scale its scores.
-    added, query = float(not initial.any()), 2 * unit if family.startswith("gemma4") else 2
+    # Sharper attention, blunter routers or smaller embeddings would amplify Q8_0's rounding beyond the tolerance.
+    added, query = float(not initial.any()), {"gemma4": unit, "gemma3": 0.8}.get(family[:6], 2)
     rules = {
         "dt_bias": ((-3, 0),),
         "A_log": ((-4, 0),),
@@ -194,7 +195,8 @@ def ranges(config: Config, name: str, initial: torch.Tensor, tied: bool) -> tupl
         "q_proj": around(0, 2 * unit),
         "down_proj": around(0, unit * (0.2 if clamped else 1)),
         "experts": around(0, unit * (3 if clamped else 1)),
-        "embed": around(0, unit if tied else 1),
+        "router": around(0, 3 * unit),
+        "embed": around(0, unit if family.startswith("gemma") else 1),
     }
     return next((rule for part, rule in rules.items() if part in name), around(0, unit))
 
@@ -223,11 +225,10 @@ def describe(case: Case, folder: Path) -> tuple[Config, list[Tensor]]:
     model = loader(config).from_config(transformers.AutoConfig.from_pretrained(folder))
     model.save_pretrained(folder, save_original_format=not case.stacked)
     saved, initial = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    tied = not any("lm_head" in name for name in initial)
     # A few of the vision tower's tensors stand for all.
     left_out = [name for name in initial if NOT_TEXT.search(name)][3:]
     tensors = [
-        Tensor(name, "F32" if "A_log" in name else case.dtype, tuple(values.shape), ranges(config, name, values, tied))
+        Tensor(name, "F32" if "A_log" in name else case.dtype, tuple(values.shape), ranges(config, name, values))
         for name, values in initial.items()
         if name not in left_out
     ]
