@@ -1,8 +1,9 @@
 //! The products of a strip of matrix rows with tokens. A lane is a row, so no kernel sums across lanes.
 //!
-//! Decode streams the weights once, through registers. Prefill unpacks a chunk of them to a panel that stays in the
-//! first cache, and sweeps the tokens over it with a kernel that knows no format. Either way a token's sums are made
-//! in an order that depends on nothing else.
+//! A few tokens stream the weights through registers. For more, a chunk of them is unpacked to a panel that stays in
+//! the first cache, and the tokens sweep over it with a kernel that knows no format. A token's sums are made in an
+//! order that depends on nothing else: with quantized weights both ways give the same bits, and with floats the role
+//! picks the way.
 
 use std::array::{from_mut, from_ref};
 use std::ops::Range;
@@ -19,6 +20,8 @@ use crate::step::{Role, WIDTH};
 pub(super) const AHEAD: usize = 8192;
 /// Tiles in a panel.
 const TILES: usize = 2;
+/// Up to this many tokens do not repay unpacking a panel. An expert often gets no more, even from a prompt.
+const FEW: usize = 2 * WIDTH;
 
 /// One token's sums for a strip.
 pub(super) type Sums = [f32; STRIP];
@@ -36,10 +39,10 @@ pub(super) struct Strip<'a> {
 impl Strip<'_> {
     /// Sets `sums[..tokens.len()]`, and may overwrite the rest up to a multiple of [`TOKEN_STEP`].
     pub(super) fn multiply<S: Simd>(&self, simd: S, role: Role, sums: &mut [Sums]) {
-        match role {
-            Role::Decode => self.stream(simd, &mut sums[..self.tokens.len()]),
-            Role::Prefill if self.matrix.format.is_float() => self.sweep_floats(simd, sums),
-            Role::Prefill => self.sweep_integers(simd, sums),
+        match (self.matrix.format.is_float(), role) {
+            (true, Role::Prefill) => self.sweep_floats(simd, sums),
+            (false, _) if self.tokens.len() > FEW => self.sweep_integers(simd, sums),
+            _ => self.stream(simd, &mut sums[..self.tokens.len()]),
         }
     }
 
@@ -52,13 +55,16 @@ impl Strip<'_> {
     }
 
     fn stream<S: Simd>(&self, simd: S, sums: &mut [Sums]) {
-        with_decoder!(self.matrix.format, D,
-            floats => kernel!(simd, self.stream_floats::<S, D>(simd, sums)),
-            integers => kernel!(simd, self.stream_integers::<S, D>(simd, sums))
-        );
+        for (first, sums) in self.tokens.clone().step_by(WIDTH).zip(sums.chunks_mut(WIDTH)) {
+            let part = Self { tokens: first..first + sums.len(), ..*self };
+            with_decoder!(self.matrix.format, D,
+                floats => kernel!(simd, part.stream_floats::<S, D>(simd, sums)),
+                integers => kernel!(simd, part.stream_integers::<S, D>(simd, sums))
+            );
+        }
     }
 
-    /// Calls `add` with each chunk of each tile, that chunk of every token, and the tile's sum for every token.
+    /// Calls `add` with each chunk of each tile, that chunk of every token, and every token's sum for that chunk.
     #[inline(always)]
     fn each_chunk<S: Simd, X>(
         &self,
@@ -70,12 +76,15 @@ impl Strip<'_> {
         let tokens = sums.len();
         for row in (0..STRIP).step_by(S::LANES) {
             // Sums that nothing else can point to let the compiler keep what a block's groups share.
-            let mut own = [Floats::splat(simd, 0.0); WIDTH];
+            let [mut own, mut totals] = [[Floats::splat(simd, 0.0); WIDTH]; 2];
             for (index, chunk) in self.tile::<S>(format, row).chunks(chunk_bytes::<S>(format)).enumerate() {
                 add(chunk, &input[index * self.input.tokens + self.tokens.start..][..tokens], &mut own[..tokens]);
+                for (total, own) in totals.iter_mut().zip(&mut own[..tokens]) {
+                    (*total, *own) = (*total + *own, Floats::splat(simd, 0.0));
+                }
             }
-            for (own, sums) in own.iter().zip(&mut *sums) {
-                own.store(&mut sums[row..]);
+            for (total, sums) in totals.iter().zip(&mut *sums) {
+                total.store(&mut sums[row..]);
             }
         }
     }
@@ -137,12 +146,17 @@ impl Strip<'_> {
         );
     }
 
-    /// Each panel's first row in the strip, its chunk of each tile, and the index of its first token's input.
-    fn panels<S: Simd>(&self) -> impl Iterator<Item = (usize, [&[u8]; TILES], usize)> {
-        let tile = |row| self.tile::<S>(self.matrix.format, row).chunks(chunk_bytes::<S>(self.matrix.format));
+    /// A pass of the tokens over each panel.
+    fn sweeps<'a, S: Simd, X>(&'a self, input: &'a [X]) -> impl Iterator<Item = Sweep<'a, X>> {
+        let (format, tokens) = (self.matrix.format, self.tokens.len());
         (0..STRIP).step_by(TILES * S::LANES).flat_map(move |row| {
-            let chunks = tile(row).zip(tile(row + S::LANES));
-            chunks.enumerate().map(move |(chunk, (a, b))| (row, [a, b], chunk * self.input.tokens + self.tokens.start))
+            let ([a, b], size) =
+                ([row, row + S::LANES].map(|row| self.tile::<S>(format, row)), chunk_bytes::<S>(format));
+            a.chunks(size).zip(b.chunks(size)).enumerate().map(move |(index, chunks)| {
+                let input = &input[index * self.input.tokens + self.tokens.start..];
+                let gap = if (index + 1) * size < a.len() { 0 } else { a.len() };
+                Sweep { input, tokens, row, chunks: chunks.into(), gap }
+            })
         })
     }
 
@@ -151,13 +165,12 @@ impl Strip<'_> {
         let format = self.matrix.format;
         let mut panel: IntegerPanel<S> = kernel!(simd, [[Group::zero(simd); TILES]; GROUPS]);
         sums[..self.tokens.len().next_multiple_of(TOKEN_STEP)].fill([0.0; STRIP]);
-        for (row, chunks, first) in self.panels::<S>() {
+        for sweep @ Sweep { chunks, .. } in self.sweeps::<S, _>(self.input.quantized.view()) {
             let range = with_decoder!(format, D, floats => unreachable!("{}", D::FORMAT), integers => {
                 kernel!(simd, unpack_integers::<S, D>(simd, chunks, &mut panel));
                 D::RANGE
             });
             let panel = &panel[..chunks[0].len() * GROUPS / chunk_bytes::<S>(format)];
-            let sweep = Sweep { input: &self.input.quantized.view()[first..], tokens: self.tokens.len(), row, chunks };
             macro_rules! variants {
                 ($($range:ident $halves:literal),*) => {
                     match (range, has_halves(format)) {$(
@@ -178,13 +191,12 @@ impl Strip<'_> {
         let format = self.matrix.format;
         let mut panel: FloatPanel<S> = kernel!(simd, [[Floats::splat(simd, 0.0); TILES]; CHUNK]);
         sums[..self.tokens.len().next_multiple_of(TOKEN_STEP)].fill([0.0; STRIP]);
-        for (row, chunks, first) in self.panels::<S>() {
+        for sweep @ Sweep { chunks, .. } in self.sweeps::<S, _>(self.input.floats.view()) {
             with_decoder!(format, D,
                 floats => kernel!(simd, unpack_floats::<S, D>(simd, chunks, &mut panel)),
                 integers => unreachable!("{}", D::FORMAT)
             );
             let panel = &panel[..chunks[0].len() * CHUNK / chunk_bytes::<S>(format)];
-            let sweep = Sweep { input: &self.input.floats.view()[first..], tokens: self.tokens.len(), row, chunks };
             kernel!(
                 simd,
                 if const { S::ROOMY } {
@@ -334,6 +346,8 @@ struct Sweep<'a, X> {
     row: usize,
     /// What the panel was unpacked from.
     chunks: [&'a [u8]; TILES],
+    /// Bytes from their ends to the next panel's: after a tile's last chunk, the other tile lies between.
+    gap: usize,
 }
 
 impl<X> Sweep<'_, X> {
@@ -350,7 +364,7 @@ impl<X> Sweep<'_, X> {
         let blocks = self.input.as_chunks::<T>().0[..steps].iter().zip(sums.as_chunks_mut::<T>().0);
         for (step, (input, sums)) in blocks.enumerate() {
             for chunk in self.chunks {
-                prefetch(simd, chunk.as_ptr_range().end.wrapping_add(step * ahead), ahead);
+                prefetch(simd, chunk.as_ptr_range().end.wrapping_add(self.gap + step * ahead), ahead);
             }
             let mut block = [[Floats::splat(simd, 0.0); TILES]; T];
             add(input, &mut block);
