@@ -21,10 +21,11 @@ mod text;
 mod weights;
 
 pub use device::Device;
-pub use engine::{Engine, Event, Finish, Outcome, Progress, Request};
+pub use engine::{EmbedOptions, Engine, Event, Finish, Outcome, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
 pub use exec::gpu::{Allocations, KernelTime};
 pub use model::Model;
+pub use models::Pooling;
 pub use plan::{DeviceMemory, HostMemory, Options, Plan, Report};
 pub use profile::{Kind, Profile};
 pub use quant::Format;
