@@ -32,11 +32,11 @@ fn every_format_multiplies() {
         };
         for &cols in widths {
             let mut draft = Draft::new(cols as u64);
-            let input = exact_input(&mut draft, 14, cols);
+            let input = exact_input(&mut draft, 20, cols);
             let matrices = [(format, 1), (format, 39), (Format::BF16, 7), (format, 65)];
             let matrices = matrices.map(|(format, rows)| draft.matrix(format, [rows, cols], rows < 50));
             let output = draft.builder.linear(input, None, &matrices);
-            check(&draft.finish(output, 112), 14, 1e-5, &format!("{format} by {cols}"));
+            check(&draft.finish(output, 112), 20, 1e-5, &format!("{format} by {cols}"));
         }
     }
 }

@@ -160,7 +160,8 @@ fn values_that_are_not_finite_are_an_error() {
                 let output = draft.builder.linear(input, norm, &[matrix]);
                 let mut executor = load(level, &draft.finish(output, 8), SIZES);
                 executor.core.weights.slab.part_mut::<f32>(table.0)[37 * level.lanes()] = damage;
-                let outcome = executor.run(&Step { draws: vec![greedy(0)], ..step(role, &[0], 0, &[0]) });
+                let tokens = vec![0; if role == Role::Prefill { 20 } else { 1 }];
+                let outcome = executor.run(&Step { draws: vec![greedy(0)], ..step(role, &tokens, 0, &[0]) });
                 assert!(matches!(outcome, Err(Error::NonFinite)), "{format}, {}, {damage}", level.name());
                 assert!(matches!(executor.logits(&[0], &mut [0.0; 3]), Err(Error::NonFinite)));
             }
