@@ -11,7 +11,7 @@ const ACTIVATIONS: [Activation; 5] =
 /// Embeds rows that 8 bits hold exactly, up to 70,000 in size, so that products with them need no tolerance for it.
 fn exact_input(draft: &mut Draft, tokens: usize, cols: usize) -> ValueId {
     let mut values = vec![0.0; tokens * cols];
-    for group in values.chunks_mut(cols).flat_map(|row| row.chunks_mut(GROUP)) {
+    for group in values.chunks_mut(cols).flat_map(|row| row.chunks_mut(GROUP / 2)) {
         let scale = [0.0, 1.0, 300.0, 551.0][draft.rng.usize(..4)];
         // Groups of equal extremes would overflow sums that are too narrow.
         let least = [-127, -127, 127][draft.rng.usize(..3)];
@@ -32,11 +32,11 @@ fn every_format_multiplies() {
         };
         for &cols in widths {
             let mut draft = Draft::new(cols as u64);
-            let input = exact_input(&mut draft, 14, cols);
+            let input = exact_input(&mut draft, 20, cols);
             let matrices = [(format, 1), (format, 39), (Format::BF16, 7), (format, 65)];
             let matrices = matrices.map(|(format, rows)| draft.matrix(format, [rows, cols], rows < 50));
             let output = draft.builder.linear(input, None, &matrices);
-            check(&draft.finish(output, 112), 14, 1e-5, &format!("{format} by {cols}"));
+            check(&draft.finish(output, 112), 20, 1e-5, &format!("{format} by {cols}"));
         }
     }
 }
