@@ -34,7 +34,8 @@ impl Bench {
 
     pub(super) fn matrix(&mut self, format: Format, rows: usize, cols: usize, biased: bool) -> Matrix {
         let tensor = self.tensor(format, rows, cols, (cols as f32).sqrt().recip());
-        Matrix { weight: self.builder.matrix(tensor), bias: biased.then(|| self.vector(rows)) }
+        let scale = (format == Format::NVFP4).then(|| self.vector(rows));
+        Matrix { weight: self.builder.matrix(tensor), scale, bias: biased.then(|| self.vector(rows)) }
     }
 
     pub(super) fn input(&mut self, format: Format, cols: usize, size: f32) -> ValueId {

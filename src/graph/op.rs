@@ -2,11 +2,19 @@
 
 use super::{CacheId, StateId, ValueId, WeightId};
 
-/// A matrix that maps `cols` inputs to `rows` outputs, with an optional vector added to them.
+/// A matrix that maps `cols` inputs to `rows` outputs, which are then multiplied by one optional vector, and have
+/// another added.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Matrix {
     pub weight: WeightId,
+    pub scale: Option<WeightId>,
     pub bias: Option<WeightId>,
+}
+
+impl From<WeightId> for Matrix {
+    fn from(weight: WeightId) -> Self {
+        Self { weight, scale: None, bias: None }
+    }
 }
 
 /// `x * weight / sqrt(mean(x²) + epsilon)`.

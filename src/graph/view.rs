@@ -35,7 +35,7 @@ pub(crate) enum Origin {
         pairs: Region,
         exponents: Region,
     },
-    /// All the values of a small view, mapped, as F32 in any shape.
+    /// All the values of a small view, mapped, as F32 in any shape. In a larger shape each is repeated.
     Values(View, Map),
 }
 
@@ -130,6 +130,12 @@ impl View {
     pub(crate) fn column(self) -> Self {
         let rows = self.rows * self.cols;
         self.values(rows, Map::Same)
+    }
+
+    /// All the values in one row, each so many times over.
+    pub(crate) fn repeated(self, times: usize) -> Self {
+        let row = self.values(1, Map::Same);
+        Self { cols: row.cols * times, ..row }
     }
 
     fn values(self, rows: usize, map: Map) -> Self {

@@ -51,6 +51,7 @@ pub(crate) struct Linear {
     pub rows: usize,
     pub cols: usize,
     pub norm: bool,
+    pub scale: bool,
     pub bias: bool,
     pub finish: Finish,
     pub inputs: Inputs,
@@ -68,6 +69,7 @@ impl Linear {
         };
         let (used, fan) = if let Inputs::Pairs { used, fan, .. } = self.inputs { (used, fan) } else { (0, 1) };
         Kernel::new(source, &[("INTEGER", integer.into())]).reading(self.format, self.cols).with(&[
+            ("SCALE", self.scale.into()),
             ("BIAS", self.bias.into()),
             ("PAIRED", self.paired().into()),
             ("GATE", matches!(self.finish, Finish::Gate(_)).into()),

@@ -64,5 +64,5 @@ fn stacked(layers: &mut Layers, name: Name, [count, rows, cols]: [usize; 3]) -> 
     } else {
         View::transposed(layers.tensor(name, "", count * cols, rows)?, count)
     };
-    Ok(Projection { weight, bias: Some(layers.offsets(name, "_bias", count * rows)?) })
+    Ok(Projection { weight, scale: None, bias: Some(layers.offsets(name, "_bias", count * rows)?) })
 }

@@ -125,7 +125,7 @@ fn place_op(graph: &Graph, memory: &mut Memory, op: &Op, head: &[Shard]) -> Resu
     Ok(match *op {
         Op::Embed { table, .. } if table == graph.head.matrix.weight => Placed::Table(head.to_vec()),
         Op::Embed { table, .. } => {
-            Placed::Table(Stack::new(&[Matrix { weight: table, bias: None }], 1).place(graph, memory, usize::MAX)?)
+            Placed::Table(Stack::new(&[Matrix::from(table)], 1).place(graph, memory, usize::MAX)?)
         }
         Op::Linear { ref matrices, then, .. } => {
             let finish = match then {
@@ -156,7 +156,7 @@ fn place_op(graph: &Graph, memory: &mut Memory, op: &Op, head: &[Shard]) -> Resu
 
 /// A gate and an up matrix of one format run as one; otherwise the up matrix finds the gate's products in place.
 fn gated<'a>(graph: &Graph, both: &'a [Matrix; 2], activation: Activation, experts: usize) -> Vec<(Stack<'a>, Finish)> {
-    if graph.weight(both[0].weight).format == graph.weight(both[1].weight).format {
+    if shard::alike(graph, &both[0], &both[1]) {
         return vec![(Stack { paired: true, ..Stack::new(both, experts) }, Finish::Paired(activation))];
     }
     vec![(Stack::new(&both[..1], experts), Finish::Store), (Stack::new(&both[1..], experts), Finish::Gate(activation))]

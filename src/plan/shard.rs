@@ -21,7 +21,13 @@ pub(super) struct Shard {
     /// Stored rows of one expert, in the whole stack that it was cut from.
     pub stack_rows: usize,
     pub weights: Slice,
+    pub scale: Option<Slice>,
     pub bias: Option<Slice>,
+}
+
+/// Whether one kernel can run both matrices.
+pub(super) fn alike(graph: &Graph, a: &Matrix, b: &Matrix) -> bool {
+    graph.weight(a.weight).format == graph.weight(b.weight).format && a.scale.is_some() == b.scale.is_some()
 }
 
 /// Matrices of one format that are stored as one: one after another, or `paired` tile by tile.
@@ -42,8 +48,7 @@ impl<'a> Stack<'a> {
     /// Groups matrices whose outputs lie side by side into as few stacks as their formats allow.
     pub(super) fn side_by_side(graph: &Graph, matrices: &'a [Matrix]) -> Vec<Self> {
         let joins = |a: &Matrix, b: &Matrix| {
-            let (a, b) = (graph.weight(a.weight), graph.weight(b.weight));
-            a.format == b.format && a.tensor.rows.is_multiple_of(TILING.rows)
+            alike(graph, a, b) && graph.weight(a.weight).tensor.rows.is_multiple_of(TILING.rows)
         };
         let mut first = 0;
         let stacks = matrices.chunk_by(joins).map(|matrices| {
@@ -82,18 +87,32 @@ impl<'a> Stack<'a> {
                 let bands = rows.len().div_ceil(TILING.rows);
                 let sources = self.sources(graph, &rows, |matrix| Some(matrix.weight));
                 let weights = memory.constant(bands as u64 * band, Content::Tiles { format, cols, sources });
-                let biases = self.sources(graph, &rows, |matrix| matrix.bias);
-                let bias_bytes = (4 * bands * TILING.rows * self.stride()) as u64;
-                let bias = (!biases.is_empty()).then(|| memory.constant(bias_bytes, Content::Vector(biases)));
+                let vector_bytes = (4 * bands * TILING.rows * self.stride()) as u64;
+                let vectors = [
+                    self.sources(graph, &rows, |matrix| matrix.scale),
+                    self.sources(graph, &rows, |matrix| matrix.bias),
+                ];
+                let [scale, bias] = vectors.map(|sources| {
+                    (!sources.is_empty()).then(|| memory.constant(vector_bytes, Content::Vector(sources)))
+                });
                 let (columns, stack_rows) =
                     (self.first + columns.start..self.first + columns.end, outputs * self.stride());
-                shards.push(Shard { format, cols, columns, experts: experts.clone(), stack_rows, weights, bias });
+                shards.push(Shard {
+                    format,
+                    cols,
+                    columns,
+                    experts: experts.clone(),
+                    stack_rows,
+                    weights,
+                    scale,
+                    bias,
+                });
             }
         }
         Ok(shards)
     }
 
-    /// The rows behind some outputs, of each matrix's weight or bias.
+    /// The rows behind some outputs, of each matrix's weight, scale or bias.
     fn sources(&self, graph: &Graph, columns: &Range<usize>, pick: fn(&Matrix) -> Option<WeightId>) -> Vec<Source> {
         let mut sources = Vec::new();
         let mut start = 0;

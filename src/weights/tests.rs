@@ -222,7 +222,7 @@ fn one_expert_and_a_centred_norm_may_be_all_zeros() {
         builder.vector(tensor(0, 1).vector(map));
         let weight = builder.matrix(View::stack((0..6).map(|expert| tensor(1 + 8 * expert, 8)).collect()));
         let input = builder.embed(weight);
-        let graph = builder.finish(Head { input, norm: None, matrix: Matrix { weight, bias: None }, cap: None });
+        let graph = builder.finish(Head { input, norm: None, matrix: Matrix::from(weight), cap: None });
         let mut bytes = vec![1; 64 * 49];
         bytes[64 * zeroed.start..64 * zeroed.end].fill(0);
         block_on(Weights::open(vec![Source::memory(bytes)], &graph, None)).is_ok()

@@ -44,8 +44,9 @@ impl Weights {
             Origin::Values(inner, map) => {
                 let mut values = vec![0.0; inner.rows * inner.cols];
                 quant::decode(inner.format, &Box::pin(self.read(inner, 0..inner.rows)).await?, &mut values);
-                let wanted = &values[rows.start * view.cols..rows.end * view.cols];
-                return self.finite(view, wanted.iter().flat_map(|&value| map.apply(value).to_le_bytes()).collect());
+                let (wanted, times) =
+                    (rows.start * view.cols..rows.end * view.cols, view.rows * view.cols / values.len());
+                return self.finite(view, wanted.flat_map(|at| map.apply(values[at / times]).to_le_bytes()).collect());
             }
         }
         Ok(out.into())

@@ -83,6 +83,7 @@ fn families_match_their_references_on_the_gpu() {
     let full = [
         ("qwen35.hf", On::AsGpu, batched(512)),
         ("qwen35moe.gguf", On::Adapter, portable(1, 256 << 10)),
+        ("qwen35moe-scaled.gguf", On::Adapter, portable(13, 1 << 20)),
         ("qwen3.gguf", On::AsGpu, batched(13)),
         ("qwen3moe.hf", On::AsGpu, batched(13)),
         ("gemma4.gguf", On::Adapter, portable(1, 1 << 20)),

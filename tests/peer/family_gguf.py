@@ -38,6 +38,8 @@ class Shape:
     shared_ff: int = 224
     # Whether the experts' gate and up matrices are one tensor.
     fused: bool = False
+    # A scale beside each matrix of a layer, as in a file made from an NVFP4 checkpoint.
+    scaled: bool = False
     latent: int = 0
     state: int = 32
     state_groups: int = 2
@@ -93,6 +95,7 @@ CASES = {
     "qwen35-nextn": Shape("qwen35", "DADAP", state_groups=3, state_heads=6),
     "qwen35moe": Shape("qwen35moe", "DDA", experts=40),
     "qwen35moe-fused": Shape("qwen35moe", "DA", experts=10, fused=True),
+    "qwen35moe-scaled": Shape("qwen35moe", "DA", experts=10, scaled=True),
     "qwen3": Shape("qwen3", head=128, tied=True),
     "qwen3moe": Shape("qwen3moe", experts=10),
     "gemma4": replace(GEMMA4, head=512, window_head=256, kv_heads=1, window_kv_heads=3),
@@ -288,7 +291,10 @@ def shapes(s: Shape) -> Shapes:
         yield "per_layer_token_embd.weight", (s.vocabulary, width)
         yield from [("per_layer_model_proj.weight", (width, s.embed)), ("per_layer_proj_norm.weight", (s.layer_embed,))]
     for index, kind in enumerate(s.layers):
-        yield from ((f"blk.{index}.{name}", shape) for name, shape in layer(s, index, kind))
+        for name, shape in layer(s, index, kind):
+            yield f"blk.{index}.{name}", shape
+            if s.scaled and shape[1:] and not any(part in name for part in ("conv", "gate_inp", "attn_k")):
+                yield f"blk.{index}.{name}".replace("weight", "scale"), shape[:-2] or (1,)
 
 
 def ranges(s: Shape, name: str, cols: int) -> tuple[tuple[float, float], ...]:

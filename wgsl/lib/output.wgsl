@@ -1,4 +1,4 @@
-// What happens to a finished dot product: bias, gate, residual, store.
+// What happens to a finished dot product: scale, bias, gate, residual, store.
 // With PAIRED, a shard's tiles alternate between 8 rows of the gate matrix and the same 8 rows of the up matrix.
 
 #import lib/step
@@ -7,6 +7,9 @@
 @group(0) @binding(6) var<storage, read_write> output: array<f32>;
 #if BIAS
 @group(0) @binding(7) var<storage> bias: array<f32>;
+#end
+#if SCALE
+@group(0) @binding(9) var<storage> scale: array<f32>;
 #end
 
 // Where the workgroup's expert starts in the shard.
@@ -22,12 +25,15 @@ fn shard_row(row: u32) -> u32 {
     return expert_row + min(row, stored_rows() - 1);
 }
 
-fn biased(row: u32, sum: f32) -> f32 {
-#if BIAS
-    return sum + bias[expert_row + row];
-#else
-    return sum;
+fn biased(row: u32, product: f32) -> f32 {
+    var sum = product;
+#if SCALE
+    sum *= scale[expert_row + row];
 #end
+#if BIAS
+    sum += bias[expert_row + row];
+#end
+    return sum;
 }
 
 // `up` is the product for row + 8, and is used with PAIRED.

@@ -91,11 +91,17 @@ impl Linear<'_> {
         });
     }
 
-    /// Computes one strip with its bias, and returns which of the matrix's rows it holds.
+    /// Computes one strip with its scale and bias, and returns which of the matrix's rows it holds.
     pub(super) fn strip(&self, matrix: &Matrix, index: usize, tokens: Range<usize>, sums: &mut [Sums]) -> Range<usize> {
         let strip = Strip { matrix: self.tiles(matrix), index, input: self.input, tokens };
         with_simd!(self.level, simd => strip.multiply(simd, self.role, sums));
         let rows = index * STRIP..strip.matrix.rows.min((index + 1) * STRIP);
+        if let Some(scale) = matrix.scale {
+            let scale = &self.weights.vector(self.graph, scale)[rows.clone()];
+            for sums in &mut sums[..strip.tokens.len()] {
+                sums.iter_mut().zip(scale).for_each(|(sum, scale)| *sum *= scale);
+            }
+        }
         if let Some(bias) = matrix.bias {
             let bias = &self.weights.vector(self.graph, bias)[rows.clone()];
             sums[..strip.tokens.len()].iter_mut().for_each(|sums| add(sums, bias));

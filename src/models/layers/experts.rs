@@ -100,16 +100,20 @@ impl Layers<'_> {
         let (gguf, whole) = (format!("#ffn_{part}_exps"), format!("{module}.{part}_proj"));
         let name = Name(&gguf, &whole);
         if self.settings.is_gguf() {
-            return self.projection(name, count * rows, cols);
+            return self.stacked_projection(name, [count, rows, cols]);
         }
         if self.has(name, "") {
-            return Ok(Projection { weight: self.tensor(name, "", count * rows, cols)?.into(), bias: None });
+            return Ok(Projection {
+                weight: self.tensor(name, "", count * rows, cols)?.into(),
+                scale: None,
+                bias: None,
+            });
         }
         let each = |at| self.tensor(Name("", &format!("{module}.{at}.{part}_proj")), ".weight", rows, cols);
         let parts = (0..count).map(each).map(|part| part.map(View::from)).collect::<Result<Vec<_>>>()?;
         match parts.iter().find(|part| part.format != parts[0].format) {
             Some(odd) => Err(invalid(format_args!("tensor {} is {}, unlike the first expert's", odd.name, odd.format))),
-            None => Ok(Projection { weight: View::stack(parts), bias: None }),
+            None => Ok(Projection { weight: View::stack(parts), scale: None, bias: None }),
         }
     }
 

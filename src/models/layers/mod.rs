@@ -157,7 +157,7 @@ impl<'a> Layers<'a> {
         // GGUF ties by leaving the matrix out. A model saved with no root was saved without a head, to make embeddings.
         let may_tie = self.settings.is_gguf() || self.root.is_empty() || self.settings.flag(names::TIED)? == Some(true);
         let matrix = if may_tie && !self.has(names::OUTPUT, ".weight") {
-            Matrix { weight: x.table, bias: self.bias(names::OUTPUT, x.vocabulary)? }
+            Matrix { bias: self.bias(names::OUTPUT, x.vocabulary)?, ..x.table.into() }
         } else {
             self.matrix(names::OUTPUT, x.vocabulary, x.width)?
         };
@@ -168,7 +168,7 @@ impl<'a> Layers<'a> {
     /// Ends the graph of an encoder, whose result is the stream itself.
     pub(super) fn headless(self, x: Stream) -> Result<Graph> {
         self.refuse_leftovers()?;
-        let matrix = Matrix { weight: x.table, bias: None };
+        let matrix = Matrix::from(x.table);
         Ok(self.graph.finish(Head { input: x.value, norm: None, matrix, cap: None }))
     }
 }

@@ -12,19 +12,22 @@ use crate::quant::Format;
 const ROOTS: [&str; 7] =
     ["model.language_model.", "language_model.model.", "language_model.", "backbone.", "bert.", "", "model."];
 
-/// A matrix and its bias, before they join the graph.
+/// A matrix, its scale and its bias, before they join the graph.
 #[derive(Clone)]
 pub(in crate::models) struct Projection {
     pub weight: View,
+    pub scale: Option<View>,
     pub bias: Option<View>,
 }
 
 impl Projection {
     /// Takes apart outputs that come in groups, each with parts of these sizes.
     pub(in crate::models) fn split<const N: usize>(self, counts: [usize; N]) -> [Self; N] {
-        let bias = self.bias.map(View::column);
-        Pick::parts(counts)
-            .map(|pick| Self { weight: self.weight.pick(pick), bias: bias.as_ref().map(|bias| bias.pick(pick)) })
+        let vectors = [self.scale, self.bias].map(|vector| vector.map(View::column));
+        Pick::parts(counts).map(|pick| {
+            let [scale, bias] = vectors.each_ref().map(|vector| vector.as_ref().map(|vector| vector.pick(pick)));
+            Self { weight: self.weight.pick(pick), scale, bias }
+        })
     }
 
     pub(in crate::models) fn sensitive(mut self) -> Self {
@@ -145,12 +148,24 @@ impl<'a> Layers<'a> {
     }
 
     pub(super) fn projection(&mut self, name: Name, rows: usize, cols: usize) -> Result<Projection> {
-        let weight = self.tensor(name, ".weight", rows, cols)?.into();
-        Ok(Projection { weight, bias: self.optional_bias(name, rows)? })
+        self.stacked_projection(name, [1, rows, cols])
     }
 
-    pub(super) fn place(&mut self, Projection { weight, bias }: Projection) -> Matrix {
-        Matrix { weight: self.graph.matrix(weight), bias: bias.map(|bias| self.graph.vector(bias.vector(Map::Same))) }
+    /// `count` matrices in one tensor. A file made from an NVFP4 checkpoint has a scale for each, unless the family
+    /// has already taken that tensor for something else.
+    pub(super) fn stacked_projection(&mut self, name: Name, [count, rows, cols]: [usize; 3]) -> Result<Projection> {
+        let weight = self.tensor(name, ".weight", count * rows, cols)?.into();
+        let scaled =
+            self.settings.is_gguf() && self.has(name, ".scale") && !self.used.contains(&self.full_name(name, ".scale"));
+        let scale = scaled.then(|| self.values(name, ".scale", count)).transpose()?.map(|scale| scale.repeated(rows));
+        Ok(Projection { weight, scale, bias: self.optional_bias(name, count * rows)? })
+    }
+
+    pub(super) fn place(&mut self, Projection { weight, scale, bias }: Projection) -> Matrix {
+        let weight = self.graph.matrix(weight);
+        let [scale, bias] =
+            [scale, bias].map(|vector| vector.map(|vector| self.graph.vector(vector.vector(Map::Same))));
+        Matrix { weight, scale, bias }
     }
 
     pub(in crate::models) fn matrix(&mut self, name: Name, rows: usize, cols: usize) -> Result<Matrix> {
@@ -180,10 +195,6 @@ impl<'a> Layers<'a> {
         let unused = |name: &&String| !self.used.contains(*name) && !name.ends_with(".input_scale") && matters(name);
         match self.header.tensors.keys().find(unused) {
             None => Ok(()),
-            Some(name) if name.ends_with(".scale") => Err(Error::Unsupported(format!(
-                "the model has a scale beside a matrix, {name:?}, as files made from NVFP4 checkpoints do, and \
-                 snugfit does not apply it\n  use another file of the model, such as a Q4_K_M"
-            ))),
             Some(name) => Err(Error::Unsupported(format!(
                 "the model has a tensor {name:?} that its architecture does not use, so its answers would be wrong\n  \
                  it is a variant that snugfit does not run: use another model"

@@ -57,9 +57,17 @@ impl Lowering<'_> {
     }
 
     fn multiply(&mut self, shard: &Shard, finish: Finish, norm: Option<Norm>, form: Form, ends: Ends) {
-        let (&Shard { format, cols, stack_rows, bias, .. }, inputs) = (shard, ends.inputs);
-        let linear =
-            Linear { format, rows: stack_rows, cols, norm: norm.is_some(), bias: bias.is_some(), finish, inputs };
+        let (&Shard { format, cols, stack_rows, scale, bias, .. }, inputs) = (shard, ends.inputs);
+        let linear = Linear {
+            format,
+            rows: stack_rows,
+            cols,
+            norm: norm.is_some(),
+            scale: scale.is_some(),
+            bias: bias.is_some(),
+            finish,
+            inputs,
+        };
         let kernel = match form {
             Form::Matvec(tokens) => self.target.matvec(linear, tokens),
             Form::Matmul(tokens) => self.target.matmul(linear, tokens),
@@ -88,6 +96,7 @@ impl Lowering<'_> {
             Some(Binding(6, onto(matches!(finish, Finish::Residual | Finish::Gate(_))), ends.output)),
             bias.map(|bias| Binding(7, Read, bias)),
             ends.routing.map(|routing| Binding(8, Read, routing)),
+            scale.map(|scale| Binding(9, Read, scale)),
         ];
         let part = Part {
             stride: ends.stride as u32,

@@ -60,7 +60,7 @@ impl Draft {
 
     pub(super) fn matrix(&mut self, format: Format, [rows, cols]: [usize; 2], bias: bool) -> Matrix {
         let weight = self.random(format, [rows, cols], (cols as f32).sqrt().recip());
-        Matrix { weight, bias: bias.then(|| self.vector(rows)) }
+        Matrix { bias: bias.then(|| self.vector(rows)), ..weight.into() }
     }
 
     pub(super) fn norm(&mut self, width: usize) -> Option<Norm> {

@@ -155,10 +155,13 @@ impl<'a> Reference<'a> {
         self.share_of_product(x, matrix, 0, 1)
     }
 
-    fn share_of_product(&self, x: &[f64], Matrix { weight, bias }: Matrix, share: usize, shares: usize) -> Row {
+    fn share_of_product(&self, x: &[f64], Matrix { weight, scale, bias }: Matrix, share: usize, shares: usize) -> Row {
         let count = self.graph.weight(weight).tensor.rows / shares;
         let rows = self.weights[weight.0].chunks(x.len()).enumerate().skip(share * count).take(count);
-        rows.map(|(row, weights)| dot(weights, x) + self.element(bias, row).unwrap_or(0.0)).collect()
+        rows.map(|(row, weights)| {
+            dot(weights, x) * self.element(scale, row).unwrap_or(1.0) + self.element(bias, row).unwrap_or(0.0)
+        })
+        .collect()
     }
 
     fn rotated(&self, rope: &Rope, position: usize, mut head: Row) -> Row {

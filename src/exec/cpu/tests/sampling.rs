@@ -81,7 +81,7 @@ fn a_step_applies_each_draws_row_limit_and_recent_tokens() {
     let mut draft = Draft::new(7);
     let table = draft.table(4, &[1.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0]);
     let weight = draft.table(4, &[3.0, 1.0, 0.0, 0.0, 2.0, 4.0, 0.0, 0.0, 9.0, 9.0, 0.0, 0.0]);
-    let head = Head { input: draft.builder.embed(table), norm: None, matrix: Matrix { weight, bias: None }, cap: None };
+    let head = Head { input: draft.builder.embed(table), norm: None, matrix: Matrix::from(weight), cap: None };
     let mut executor = load(
         Level::best(),
         &draft.finish_with(head),

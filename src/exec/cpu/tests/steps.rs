@@ -32,7 +32,7 @@ fn llama(format: Format) -> Model {
         draft.builder.add_linear(stream, hidden, down);
     }
     let norm = draft.norm(64);
-    draft.finish_with(Head { input: stream, norm, matrix: Matrix { weight: table, bias: None }, cap: None })
+    draft.finish_with(Head { input: stream, norm, matrix: Matrix::from(table), cap: None })
 }
 
 /// A layer of each other kind: a window, both recurrences and experts.
