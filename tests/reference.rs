@@ -105,7 +105,8 @@ fn compare(name: &str, model: &Model, options: &Options, tolerance: f64, setups:
 }
 
 fn compare_synthetic((name, recipe): (&str, Synthetic), setups: impl IntoIterator<Item = Setup>) {
-    let tolerance = if recipe.mix.to_string().starts_with('Q') { QUANTIZED } else { FLOAT };
+    let is_float = matches!(recipe.mix, Mix::Only(Format::F32 | Format::F16 | Format::BF16));
+    let tolerance = if is_float { FLOAT } else { QUANTIZED };
     compare(name, &recipe.model().unwrap(), &Options::default(), tolerance, setups);
 }
 
