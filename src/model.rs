@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::file::{self, Checkpoint, Layout, Metadata, Source, Value};
 use crate::graph::Graph;
 use crate::models::{self, Pooling};
-use crate::step::Sampling;
+use crate::step::{MAX_BANNED, Sampling};
 use crate::text::{Files, Tokenizer};
 use crate::weights::Weights;
 
@@ -65,6 +65,23 @@ impl Model {
     /// The sampling that the model's makers recommend, with the defaults for whatever they leave open.
     pub fn recommended_sampling(&self) -> Sampling {
         self.sampling
+    }
+
+    /// The ids that the model must not generate, such as those that stand for images.
+    pub(crate) fn banned_tokens(&self) -> Result<Vec<u32>> {
+        let generation = self.checkpoint.sidecars.get("generation_config.json").map(Source::settings).transpose()?;
+        let listed = match &generation {
+            Some(settings) => settings.get("suppress_tokens"),
+            None => self.checkpoint.header.metadata.get("tokenizer.ggml.suppress_tokens"),
+        };
+        let Some(Value::Integers(ids)) = listed else { return Ok(Vec::new()) };
+        if ids.len() > MAX_BANNED {
+            return Err(Error::Unsupported(format!(
+                "the model suppresses {} tokens, and snugfit at most {MAX_BANNED}\n  use another model",
+                ids.len()
+            )));
+        }
+        Ok(ids.iter().filter_map(|&id| id.try_into().ok()).collect())
     }
 
     /// The model's tokenizer and chat template, which are built on the first call.

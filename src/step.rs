@@ -11,6 +11,8 @@ pub(crate) const CHUNK: usize = 16;
 pub(crate) const WIDTH: usize = 8;
 /// How many of the latest tokens the repeat penalty looks at.
 pub(crate) const RECENT: usize = 64;
+/// The most tokens that a model may forbid.
+pub(crate) const MAX_BANNED: usize = 1024;
 /// Steps that can be submitted before the oldest is collected.
 pub(crate) const IN_FLIGHT: usize = 3;
 /// Cells in which an executor keeps drawn tokens for later steps to use.
@@ -120,6 +122,8 @@ pub(crate) struct Step {
     pub pages: Vec<u32>,
     pub draws: Vec<Draw>,
     pub recent: Vec<Token>,
+    /// Ids that no draw takes.
+    pub banned: Vec<u32>,
 }
 
 impl Step {
@@ -130,6 +134,7 @@ impl Step {
         self.pages.clear();
         self.draws.clear();
         self.recent.clear();
+        self.banned.clear();
     }
 
     /// Appends tokens that stand at `position` in the sequence that owns `pages`.

@@ -145,3 +145,24 @@ fn an_engine_can_move_to_another_thread() {
     let worker = std::thread::spawn(move || complete(&mut engine, [greedy(&[5, 6], 4)]));
     assert_eq!(worker.join().unwrap()[0].tokens.len(), 4);
 }
+
+#[test]
+fn tokens_that_the_model_suppresses_are_never_generated() {
+    let mut file = Vec::new();
+    Synthetic::new(Shape { vocabulary: 3000, ..Shape::TINY }, "Q4_0".parse().unwrap()).write(&mut file).unwrap();
+    let reply = |file: &[u8], on| {
+        let mut engine = load(&block_on(Model::from_bytes(file.to_vec())).unwrap(), on, &options(64, 32, 1));
+        complete(&mut engine, [greedy(&[5, 6, 7], 5)]).remove(0).tokens
+    };
+    for on in [On::Cpu, On::Adapter] {
+        let favourites = reply(&file, on);
+        // One more key, a list of five u16, whose 64 bytes keep the tensors aligned.
+        let name = b"tokenizer.ggml.suppress_tokens";
+        let mut key = [&30u64.to_le_bytes()[..], name, &[9, 0, 0, 0, 2, 0, 0, 0], &5u64.to_le_bytes()].concat();
+        key.extend(favourites.iter().flat_map(|&id| (id as u16).to_le_bytes()));
+        let mut strict = [&file[..24], &key, &file[24..]].concat();
+        strict[16] += 1;
+        let tokens = reply(&strict, on);
+        assert!(!tokens.is_empty() && tokens.iter().all(|id| !favourites.contains(id)), "{on:?}");
+    }
+}

@@ -1,5 +1,5 @@
-// Sampling's first pass, over one chunk of logits: applies the repeat penalty, and finds the peak of each block of
-// 256, which lets `sample` pass over nearly all of them.
+// Sampling's first pass, over one chunk of logits: applies the repeat penalty and the bans, and finds the peak of
+// each block of 256, which lets `sample` pass over nearly all of them.
 
 #import lib/step
 #import lib/results
@@ -33,6 +33,12 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
         }
         let penalised = select(values * draw.repeat_penalty, values / draw.repeat_penalty, values > vec4f(0));
         values = select(values, penalised, seen);
+    }
+    // Far below any logit, and yet with a gap that the sampler can take.
+    for (var i = 0u; i < batch.banned_count; i++) {
+        values = select(values, vec4f(-1e30), ids == vec4u(batch.words[batch.banned_at + i]));
+    }
+    if draw.recent_count + batch.banned_count != 0 {
         logits[at] = values;
     }
 

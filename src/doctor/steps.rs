@@ -56,6 +56,7 @@ impl Bench {
         let steps = (0..24).map(|index| {
             let mut step = self.step(Role::Decode, &[(0..WIDTH - index % 3, &[0])]);
             let (cells, earlier) = ((index % 2 * WIDTH) as u32, ((index + 1) % 2 * WIDTH) as u32);
+            step.banned.extend((0..300).step_by(2).filter(|_| index % 4 == 1));
             for row in 0..step.tokens.len() {
                 let rng = &mut self.rng;
                 let sampling = Sampling {

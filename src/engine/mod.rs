@@ -63,6 +63,8 @@ pub struct Engine {
     /// A model without a usable tokenizer can still be scored and timed.
     tokenizer: Result<Arc<Tokenizer>, String>,
     sampling: Sampling,
+    /// Tokens that the model says must not be generated.
+    banned: Vec<u32>,
     active: HashMap<RequestId, Active>,
     next_id: u64,
     step: Step,
@@ -82,6 +84,7 @@ impl Engine {
                     .into(),
             ));
         }
+        let banned = model.banned_tokens()?;
         let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
         let (sizes, report, vocabulary) = (plan.sizes, plan.report().clone(), plan.graph.vocabulary());
         let causal = plan.graph.is_causal();
@@ -103,6 +106,7 @@ impl Engine {
             embedder,
             tokenizer,
             sampling: model.recommended_sampling(),
+            banned,
             active: HashMap::new(),
             next_id: 0,
             step: Step::default(),
@@ -207,6 +211,7 @@ impl Engine {
                 self.spare.push(shares);
                 break;
             }
+            self.step.banned.extend(&self.banned);
             self.executor.submit(&self.step)?;
             self.in_flight.push_back(shares);
         }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::step::{CELLS, RECENT, Step, Token, WIDTH};
+use crate::step::{CELLS, MAX_BANNED, RECENT, Step, Token, WIDTH};
 
 /// Marks a token as the index of a cell.
 const DRAWN: u32 = 1 << 31;
@@ -61,6 +61,8 @@ pub(super) struct Batch {
     pub token_count: u32,
     pub draw_count: u32,
     pub runs_at: u32,
+    pub banned_at: u32,
+    pub banned_count: u32,
     pub draws: [Draw; WIDTH],
 }
 
@@ -74,7 +76,7 @@ pub(crate) struct Results {
 
 /// Room for any step of at most `tokens` tokens, whose page lists have `pages` entries in all.
 pub(crate) fn batch_bytes(tokens: usize, pages: usize) -> u64 {
-    size_of::<Batch>() as u64 + 4 * (8 * tokens + pages + WIDTH * RECENT) as u64
+    size_of::<Batch>() as u64 + 4 * (8 * tokens + pages + WIDTH * RECENT + MAX_BANNED) as u64
 }
 
 /// Replaces `out` with the step as kernels read it.
@@ -105,6 +107,8 @@ pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
         token_count,
         draw_count,
         runs_at: runs_at as u32,
+        banned_at: (recent_at + step.recent.len()) as u32,
+        banned_count: step.banned.len() as u32,
         draws,
     }]));
 
@@ -125,4 +129,5 @@ pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
     );
     out.extend(&step.pages);
     out.extend(step.recent.iter().map(word));
+    out.extend(&step.banned);
 }

@@ -99,7 +99,7 @@ fn structs_lie_as_the_shaders_see_them() {
         members("Draw"),
         fields!(Draw: row cell limit noise temperature top_k top_p min_p repeat_penalty recent_at recent_count)
     );
-    let mut batch = fields!(Batch: serial token_count draw_count runs_at draws);
+    let mut batch = fields!(Batch: serial token_count draw_count runs_at banned_at banned_count draws);
     batch.push(("words".into(), size_of::<Batch>()));
     assert_eq!(members("Batch"), batch);
 }

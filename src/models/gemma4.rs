@@ -17,7 +17,7 @@ use crate::graph::{
 
 pub(super) const FAMILY: Family = Family {
     gguf: &["gemma4"],
-    transformers: &["gemma4", "gemma4_text"],
+    transformers: &["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"],
     defaults: r#"{
         "head_dim": 256, "sliding_window": 512, "max_position_embeddings": 131072, "rope_theta": 1e6,
         "tie_word_embeddings": true, "hidden_activation": "gelu_pytorch_tanh"

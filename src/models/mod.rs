@@ -92,6 +92,7 @@ pub(crate) fn graph(header: &Header) -> Result<Graph> {
             settings.refuse(names::PACKING, "weights quantized for another engine")?;
         }
         settings.refuse(names::ADAPTER, "an adapter's weights alone")?;
+        settings.refuse(names::Name("prism.hadamard.version", ""), "weights folded with a Hadamard transform")?;
         (family.build)(settings, Layers::new(header, *settings)?)
     })
 }

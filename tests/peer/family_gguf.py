@@ -40,6 +40,8 @@ class Shape:
     fused: bool = False
     # A scale beside each matrix of a layer, as in a file made from an NVFP4 checkpoint.
     scaled: bool = False
+    # Qwen3.5's projections of one input in as few tensors as the converter can write.
+    merged: bool = False
     latent: int = 0
     state: int = 32
     state_groups: int = 2
@@ -95,6 +97,7 @@ CASES = {
     "qwen35-nextn": Shape("qwen35", "DADAP", state_groups=3, state_heads=6),
     "qwen35moe": Shape("qwen35moe", "DDA", experts=40),
     "qwen35moe-fused": Shape("qwen35moe", "DA", experts=10, fused=True),
+    "qwen35-merged": Shape("qwen35", "DA", merged=True),
     "qwen35moe-scaled": Shape("qwen35moe", "DA", experts=10, scaled=True),
     "qwen3": Shape("qwen3", head=128, tied=True),
     "qwen3moe": Shape("qwen3moe", experts=10),
@@ -196,8 +199,8 @@ def attention(s: Shape, kind: str) -> Shapes:
     kv_heads, head = s.heads_of(kind)
     q, kv = s.heads * head, kv_heads * head
     rows = {"q": 2 * q if s.is_delta else q, "k": kv, "v": kv}
-    if s.family == "phi3":
-        rows = {"qkv": q + 2 * kv}
+    if s.family == "phi3" or s.merged:
+        rows = {"qkv": sum(rows.values())}
     if s.window_kv_heads and kind == "A":
         del rows["v"]
     for name, count in rows.items():
@@ -222,7 +225,8 @@ def recurrence(s: Shape) -> Shapes:
         yield "ssm_norm.weight", (s.state_groups, inner // s.state_groups)
         return
     rates = {"ssm_ba": 2 * heads} if s.family == "qwen3next" else {"ssm_beta": heads, "ssm_alpha": heads}
-    for name, rows in ({"attn_qkv": channels, "attn_gate": inner} | rates).items():
+    apart = {"attn_qkv": channels, "attn_gate": inner} | rates
+    for name, rows in ({"attn_qkv_gate": channels + inner, "ssm_beta_alpha": 2 * heads} if s.merged else apart).items():
         yield f"{name}.weight", (rows, s.embed)
     yield from [("ssm_a", (heads,)), ("ssm_norm.weight", (s.state_head,))]
 

@@ -27,7 +27,9 @@ Recorded = tuple[dict[str, Any], list[Tensor], np.ndarray]
 def from_llama_cpp(name: str, scratch: Path) -> Recorded:
     shape = family_gguf.CASES[name]
     family_gguf.write(shape, scratch / "model.gguf")
-    run(installed("bin/llama-eval"), "logits", scratch / "model.gguf", scratch / "logits", *IDS)
+    # Merged projections are newer than conda-forge's llama.cpp, and need `tests/peer/setup --native`.
+    program = installed("bin/llama-eval-native" if shape.merged else "bin/llama-eval")
+    run(program, "logits", scratch / "model.gguf", scratch / "logits", *IDS)
     logits = np.fromfile(scratch / "logits", "<f4").reshape(TOKENS, VOCABULARY)
     return family_gguf.settings(shape), family_gguf.tensors(shape), logits
 

@@ -48,8 +48,10 @@ struct Batch {
     token_count: u32,
     draw_count: u32,
     runs_at: u32,
+    banned_at: u32,
+    banned_count: u32,
     draws: array<Draw, 8>,
-    // Four words a token, then four a run, then page lists and recent tokens.
+    // Four words a token, then four a run, then page lists, recent tokens and banned ones.
     words: array<u32>,
 }
 

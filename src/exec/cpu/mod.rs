@@ -236,6 +236,7 @@ impl Executor {
             let logits = &mut logits[..room.len().min(draw.limit as usize)];
             let recent = step.recent[draw.recent.clone()].iter().map(|&token| resolve(&before, token));
             sample::penalise(logits, draw.sampling.repeat_penalty, recent);
+            sample::ban(logits, &step.banned);
             self.cells[draw.cell as usize] =
                 with_simd!(self.core.level, simd => sample::draw(simd, logits, draw, room));
         }

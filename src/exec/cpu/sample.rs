@@ -30,6 +30,15 @@ pub(super) fn penalise(logits: &mut [f32], penalty: f32, recent: impl Iterator<I
     }
 }
 
+/// Puts ids out of reach, and leaves their logits finite.
+pub(super) fn ban(logits: &mut [f32], ids: &[u32]) {
+    for &id in ids {
+        if let Some(logit) = logits.get_mut(id as usize) {
+            *logit = -1e30;
+        }
+    }
+}
+
 /// Chooses among finite `logits`. `room` is at least as long.
 #[inline(always)]
 pub(super) fn draw<S: Simd>(simd: S, logits: &[f32], draw: &Draw, room: &mut [f32]) -> u32 {

@@ -7,7 +7,8 @@ use crate::file::shard_names;
 
 const DEFAULT: &str = "Q4_K_M";
 /// For a repository with neither the default nor safetensors: the nearest in size first.
-const FALLBACKS: [&str; 10] = ["Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "F16", "BF16"];
+const FALLBACKS: [&str; 11] =
+    ["Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "F16", "BF16"];
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Choice<'a> {
@@ -67,7 +68,7 @@ pub(super) fn choose<'a>(listing: &'a Listing, id: &Id) -> Result<Choice<'a>> {
 fn is_model(name: &str) -> bool {
     let lower = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
     let companion = lower.contains("mmproj")
-        || lower.starts_with("mtp-")
+        || ["mtp-", "dflash-", "eagle3-", "dspark-"].iter().any(|draft| lower.starts_with(draft))
         || lower.ends_with("imatrix.gguf") && !lower.contains('-');
     name.ends_with(".gguf")
         && !companion
@@ -119,7 +120,7 @@ mod tests {
 
     #[test]
     fn the_default_is_q4_k_m_then_safetensors_then_the_nearest_gguf() {
-        let mut names = vec![CONFIG, "imatrix.gguf", "mmproj-Q4_K_M.gguf"];
+        let mut names = vec![CONFIG, "imatrix.gguf", "mmproj-Q4_K_M.gguf", "eagle3-m-Q4_K_M.gguf"];
         assert!(pick(&names, None).contains("has no GGUF file"));
         for (added, chosen) in [
             (&["odd.gguf"][..], "odd.gguf"),

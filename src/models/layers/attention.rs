@@ -113,9 +113,14 @@ impl Layers<'_> {
                 (vec![self.matrix(QUERY, queries, width)?], None)
             }
             _ if attend.gated => {
-                let both = self.projection(QUERY, 2 * queries, width)?;
-                let [query, gate] = both.split([size; 2]).map(|part| self.place(part));
-                (vec![query, self.matrix(KEY, keys, width)?, self.matrix(VALUE, keys, width)?, gate], apart)
+                let [both, key, value] = if self.has(FUSED, ".weight") {
+                    self.projection(FUSED, 2 * (queries + keys), width)?.split([2 * queries, keys, keys])
+                } else {
+                    let both = self.projection(QUERY, 2 * queries, width)?;
+                    [both, self.projection(KEY, keys, width)?, self.projection(VALUE, keys, width)?]
+                };
+                let [query, gate] = both.split([size; 2]);
+                ([query, key, value, gate].map(|part| self.place(part)).to_vec(), apart)
             }
             _ if self.has(FUSED, ".weight") => (vec![self.matrix(FUSED, queries + 2 * keys, width)?], apart),
             Keys::Into(_) if !self.has(VALUE, ".weight") => {

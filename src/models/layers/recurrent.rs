@@ -22,6 +22,9 @@ const QKV: Name = Name("#attn_qkv", "#linear_attn.in_proj_qkv");
 const GATE: Name = Name("#attn_gate", "#linear_attn.in_proj_z");
 const BETA: Name = Name("#ssm_beta", "#linear_attn.in_proj_b");
 const RATE: Name = Name("#ssm_alpha", "#linear_attn.in_proj_a");
+/// The same four as two, one after the other.
+const QKV_GATE: Name = Name("#attn_qkv_gate", "");
+const BETA_RATE: Name = Name("#ssm_beta_alpha", "");
 /// Qwen3-Next's: the same four as two, with their rows grouped by key head.
 const GROUPED_QKV_GATE: Name = Name("#ssm_in", "#linear_attn.in_proj_qkvz");
 const GROUPED_BETA_RATE: Name = Name("#ssm_ba", "#linear_attn.in_proj_ba");
@@ -74,11 +77,15 @@ impl Layers<'_> {
         let mut parts = if self.has(GROUPED_QKV_GATE, ".weight") {
             let all = self.projection(GROUPED_QKV_GATE, 2 * (keys + values), width)?;
             all.split([key_size, key_size, share * value_size, share * value_size]).to_vec()
+        } else if self.has(QKV_GATE, ".weight") {
+            vec![self.projection(QKV_GATE, 2 * (keys + values), width)?]
         } else {
             vec![self.projection(QKV, 2 * keys + values, width)?, self.projection(GATE, values, width)?]
         };
         let small = if self.has(GROUPED_BETA_RATE, ".weight") {
             self.projection(GROUPED_BETA_RATE, 2 * heads, width)?.split([share; 2])
+        } else if self.has(BETA_RATE, ".weight") {
+            self.projection(BETA_RATE, 2 * heads, width)?.split([heads; 2])
         } else {
             [self.projection(BETA, heads, width)?, self.projection(RATE, heads, width)?]
         };
