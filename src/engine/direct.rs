@@ -64,7 +64,7 @@ impl Engine {
         self.fill(role, &ids[..count], position, &pages, true);
         match &mut self.executor {
             Executor::Gpu(gpu) => gpu.kernel_times(&self.step).await,
-            Executor::Cpu(_) => Ok(None),
+            _ => Ok(None),
         }
     }
 
@@ -73,6 +73,7 @@ impl Engine {
         match &self.executor {
             Executor::Gpu(gpu) => gpu.allocations(),
             Executor::Cpu(cpu) => Some(Allocations { buffers: 0, bytes: cpu.allocated(), reserved: cpu.allocated() }),
+            Executor::Lost => None,
         }
     }
 
@@ -92,6 +93,8 @@ impl Engine {
         if !self.active.is_empty() {
             return Err(Error::Invalid("requests are under way\n  finish or cancel them first".into()));
         }
+        self.free_if_failed();
+        self.revive().await?;
         self.settle().await
     }
 

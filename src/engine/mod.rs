@@ -2,6 +2,7 @@
 
 mod direct;
 mod embed;
+mod load;
 mod request;
 
 use std::collections::{HashMap, VecDeque};
@@ -9,36 +10,17 @@ use std::sync::Arc;
 
 pub use self::embed::EmbedOptions;
 use self::embed::Embedder;
+use self::load::Origin;
+pub use self::load::Progress;
 use self::request::Input;
 pub use self::request::{Event, Finish, Outcome, Request};
-use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::exec::Executor;
 use crate::model::Model;
-use crate::plan::{Plan, Report, Sizes};
+use crate::plan::{Report, Sizes};
 use crate::session::{RequestId, Scheduler, Sequence, Share};
 use crate::step::{CELLS, Sampling, Step};
 use crate::text::{Encoding, Mode, Piece, Reply, Tokenizer};
-
-/// How far loading has come, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Progress {
-    /// The weights are coming from the hub.
-    Download {
-        /// Bytes so far.
-        done: u64,
-        /// Bytes in all.
-        total: u64,
-    },
-    /// The weights are going to the device.
-    Load {
-        /// Bytes so far.
-        done: u64,
-        /// Bytes in all.
-        total: u64,
-    },
-}
 
 /// A request under way.
 struct Active {
@@ -55,7 +37,7 @@ pub struct Engine {
     executor: Executor,
     scheduler: Scheduler,
     sizes: Sizes,
-    report: Report,
+    origin: Origin,
     /// Rows of logits.
     vocabulary: usize,
     causal: bool,
@@ -75,34 +57,17 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Takes the plan's memory, and fills it with the model's weights, which are downloaded first if need be.
-    pub async fn load(model: &Model, device: Device, plan: Plan, mut progress: impl FnMut(Progress)) -> Result<Self> {
-        plan.report().require_fit()?;
-        if plan.layout.is_some() != device.adapter.is_some() || !plan.graph.is_of(&model.graph()?) {
-            return Err(Error::Invalid(
-                "the plan is for another model or kind of device\n  make it from this model and `device.profile()`"
-                    .into(),
-            ));
-        }
-        let banned = model.banned_tokens()?;
-        let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
-        let (sizes, report, vocabulary) = (plan.sizes, plan.report().clone(), plan.graph.vocabulary());
-        let causal = plan.graph.is_causal();
-        let embedder = Embedder::new(model, &plan.graph, &weights).await?;
-        let total = report.device.weights + report.host.weights;
-        let on_load = |done: u64| progress(Progress::Load { done: done.min(total), total });
-        let executor = Executor::load(device.adapter.as_ref(), plan, &weights, on_load).await?;
-        progress(Progress::Load { done: total, total });
-
+    fn new(model: &Model, executor: Executor, origin: Origin, embedder: Embedder, banned: Vec<u32>) -> Self {
+        let (sizes, vocabulary) = (origin.plan.sizes, origin.plan.graph.vocabulary());
         let tokenizer = model.tokenizer().map_err(|error| error.to_string());
         let limit = tokenizer.as_ref().map_or(vocabulary, |tokenizer| tokenizer.len().min(vocabulary));
-        Ok(Self {
+        Self {
             executor,
             scheduler: Scheduler::new(sizes, limit as u32),
             sizes,
-            report,
             vocabulary,
-            causal,
+            causal: origin.plan.graph.is_causal(),
+            origin,
             embedder,
             tokenizer,
             sampling: model.recommended_sampling(),
@@ -113,12 +78,12 @@ impl Engine {
             in_flight: VecDeque::new(),
             spare: Vec::new(),
             events: VecDeque::new(),
-        })
+        }
     }
 
     /// The figures of the plan that was loaded.
     pub fn report(&self) -> &Report {
-        &self.report
+        self.origin.plan.report()
     }
 
     /// Queues a request. Its work happens in [`Engine::next`]. A refused request leaves the engine as it was.
@@ -146,6 +111,7 @@ impl Engine {
             _ => (context - prompt.len(), Finish::Context),
         };
 
+        self.free_if_failed();
         let id = RequestId(self.next_id);
         self.next_id += 1;
         let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
@@ -181,6 +147,7 @@ impl Engine {
     /// Works until the next event of any request; `None` when no request is left.
     ///
     /// On native targets the wait for the device blocks the thread. An error ends every request under way.
+    /// If the device failed, the next request loads the model again.
     pub async fn next(&mut self) -> Result<Option<Event>> {
         while self.events.is_empty() && !self.active.is_empty() {
             if let Err(error) = self.advance().await {
@@ -188,6 +155,7 @@ impl Engine {
                 self.events.retain(|event| matches!(event, Event::Done { .. }));
                 // The first error is the one worth reporting.
                 _ = self.settle().await;
+                self.free_if_failed();
                 return Err(error);
             }
         }
@@ -196,6 +164,7 @@ impl Engine {
 
     /// Keeps the device busy, and takes in the oldest step's results.
     async fn advance(&mut self) -> Result<()> {
+        self.revive().await?;
         // A call that was dropped half-way may have left a step behind.
         while self.executor.pending() > self.in_flight.len() {
             self.executor.collect().await?;

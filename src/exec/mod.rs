@@ -5,7 +5,7 @@ pub(crate) mod gpu;
 
 use std::ops::Range;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::Plan;
 use crate::step::{CELLS, Step};
 use crate::weights::Weights;
@@ -14,6 +14,8 @@ use crate::weights::Weights;
 pub(crate) enum Executor {
     Gpu(Box<gpu::Executor>),
     Cpu(Box<cpu::Executor>),
+    /// Stands in for one whose device failed, until the engine loads another.
+    Lost,
 }
 
 impl Executor {
@@ -33,11 +35,16 @@ impl Executor {
         })
     }
 
+    /// Whether the device has gone wrong, and is not to be used again.
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(self, Self::Gpu(gpu) if gpu.has_failed())
+    }
+
     /// Steps that can be submitted before the oldest must be collected.
     pub(crate) fn depth(&self) -> usize {
         match self {
             Self::Gpu(gpu) => gpu.depth(),
-            Self::Cpu(_) => 1,
+            _ => 1,
         }
     }
 
@@ -45,7 +52,7 @@ impl Executor {
     pub(crate) fn pending(&self) -> usize {
         match self {
             Self::Gpu(gpu) => gpu.pending(),
-            Self::Cpu(_) => 0,
+            _ => 0,
         }
     }
 
@@ -53,6 +60,7 @@ impl Executor {
         match self {
             Self::Gpu(gpu) => gpu.submit(step),
             Self::Cpu(cpu) => cpu.run(step),
+            Self::Lost => Err(lost()),
         }
     }
 
@@ -61,6 +69,7 @@ impl Executor {
         match self {
             Self::Gpu(gpu) => gpu.collect().await,
             Self::Cpu(cpu) => Ok(std::array::from_fn(|cell| cpu.drawn(cell as u32))),
+            Self::Lost => Err(lost()),
         }
     }
 
@@ -78,6 +87,7 @@ impl Executor {
                 out.extend(cpu.hidden(tokens));
                 Ok(())
             }
+            Self::Lost => Err(lost()),
         }
     }
 
@@ -86,6 +96,11 @@ impl Executor {
         match self {
             Self::Gpu(gpu) => gpu.logits(rows, out).await,
             Self::Cpu(cpu) => cpu.logits(rows, out),
+            Self::Lost => Err(lost()),
         }
     }
+}
+
+fn lost() -> Error {
+    Error::Device("the device failed\n  try again: the model is loaded anew for the next request".into())
 }

@@ -116,6 +116,10 @@ impl Executor {
         self.run(&step, firsts.into_iter()).await
     }
 
+    pub(crate) fn has_failed(&self) -> bool {
+        self.context.check().is_err()
+    }
+
     /// Steps that can be submitted before the oldest must be collected.
     pub(crate) fn depth(&self) -> usize {
         self.frames.len()
