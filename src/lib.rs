@@ -24,6 +24,8 @@ pub use device::Device;
 pub use engine::{EmbedOptions, Engine, Event, Finish, Outcome, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
 pub use exec::gpu::{Allocations, KernelTime};
+#[cfg(target_family = "wasm")]
+pub use file::Blob;
 pub use model::Model;
 pub use models::Pooling;
 pub use plan::{DeviceMemory, HostMemory, Options, Plan, Report};

@@ -35,6 +35,17 @@ impl Model {
         Self::new(checkpoint, Some(file::model_name(path)))
     }
 
+    /// Opens the model among some files in a browser: a GGUF file with its other shards, or safetensors with their
+    /// settings. Several models are chosen among as in a hub's repository, by `quant` if it is given. Only the files of
+    /// the chosen one are ever read. `name` is the model's name.
+    ///
+    /// # Errors
+    /// If a file is missing, incomplete or not a model, or cannot be read.
+    #[cfg(target_family = "wasm")]
+    pub async fn from_blobs(name: &str, files: Vec<file::Blob>, quant: Option<&str>) -> Result<Self> {
+        Self::new(file::open(name, files, quant).await?, Some(name.into()))
+    }
+
     /// Opens a whole GGUF file that lies in memory.
     ///
     /// # Errors

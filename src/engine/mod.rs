@@ -19,7 +19,7 @@ use crate::exec::Executor;
 use crate::model::Model;
 use crate::plan::{Report, Sizes};
 use crate::session::{RequestId, Scheduler, Sequence, Share};
-use crate::step::{CELLS, Sampling, Step};
+use crate::step::{CELLS, IN_FLIGHT, Sampling, Step};
 use crate::text::{Encoding, Mode, Piece, Reply, Tokenizer};
 
 /// A request under way.
@@ -52,6 +52,7 @@ pub struct Engine {
     step: Step,
     /// For each step in flight, oldest first, whom it serves.
     in_flight: VecDeque<Vec<Share>>,
+    most_in_flight: usize,
     spare: Vec<Vec<Share>>,
     events: VecDeque<Event>,
 }
@@ -76,6 +77,7 @@ impl Engine {
             next_id: 0,
             step: Step::default(),
             in_flight: VecDeque::new(),
+            most_in_flight: IN_FLIGHT,
             spare: Vec::new(),
             events: VecDeque::new(),
         }
@@ -84,6 +86,12 @@ impl Engine {
     /// The figures of the plan that was loaded.
     pub fn report(&self) -> &Report {
         self.origin.plan.report()
+    }
+
+    /// Lets the device run so many steps ahead of their results, as far as the plan has room: 3 at first, and in a
+    /// browser up to 31. More steps hide a slow readback; those past the end of a reply are wasted.
+    pub fn limit_in_flight(&mut self, steps: usize) {
+        self.most_in_flight = steps.max(1);
     }
 
     /// Queues a request. Its work happens in [`Engine::next`]. A refused request leaves the engine as it was.
@@ -169,7 +177,7 @@ impl Engine {
         while self.executor.pending() > self.in_flight.len() {
             self.executor.collect().await?;
         }
-        while self.in_flight.len() < self.executor.depth() {
+        while self.in_flight.len() < self.executor.depth().min(self.most_in_flight) {
             let mut shares = self.spare.pop().unwrap_or_default();
             let on_reuse = |id, count| {
                 if let Some(active) = self.active.get_mut(&id).filter(|active| active.read == 0) {

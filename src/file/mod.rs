@@ -1,6 +1,9 @@
 //! Model files: byte sources, GGUF, safetensors and the hub.
 
-#[cfg(not(target_family = "wasm"))]
+#[cfg(target_family = "wasm")]
+mod blob;
+#[cfg(any(feature = "hub", target_family = "wasm"))]
+mod choose;
 mod folder;
 pub(crate) mod gguf;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
@@ -8,7 +11,6 @@ mod hub;
 #[cfg(not(target_family = "wasm"))]
 mod local;
 mod metadata;
-#[cfg(not(target_family = "wasm"))]
 mod safetensors;
 mod source;
 #[cfg(test)]
@@ -16,7 +18,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-#[cfg(not(target_family = "wasm"))]
+#[cfg(target_family = "wasm")]
+pub use blob::Blob;
+#[cfg(target_family = "wasm")]
+pub(crate) use blob::open;
 use folder::{Folder, shard_names};
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use local::{model_name, open};
@@ -72,7 +77,6 @@ impl Region {
 pub(crate) enum Entry {
     Known(Tensor),
     /// Plain bytes, which only the model's family can make sense of.
-    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "safetensors come in folders"))]
     Bytes(Region),
     /// The name of its type.
     Unknown(String),
@@ -83,7 +87,6 @@ pub(crate) enum Entry {
 pub(crate) enum Layout {
     #[default]
     Gguf,
-    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "safetensors come in folders"))]
     Transformers,
 }
 

@@ -12,7 +12,7 @@ use crate::quant::Format;
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 pub(super) const SINGLE: &str = "model.safetensors";
-const SIDECARS: [&str; 9] = [
+pub(super) const SIDECARS: [&str; 9] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",

@@ -26,9 +26,12 @@ pub(super) enum Backing {
     Mapped(memmap2::Mmap),
     #[cfg(all(feature = "hub", not(target_family = "wasm")))]
     Remote(super::hub::Remote),
+    #[cfg(target_family = "wasm")]
+    Blob(super::Blob),
 }
 
 impl Source {
+    #[cfg_attr(target_family = "wasm", expect(clippy::arc_with_non_send_sync, reason = "browsers have one thread"))]
     pub(super) fn new(name: impl Display, backing: Backing) -> Self {
         Self { name: name.to_string(), backing: Arc::new(backing) }
     }
@@ -48,11 +51,18 @@ impl Source {
             Backing::Mapped(map) => map.len() as u64,
             #[cfg(all(feature = "hub", not(target_family = "wasm")))]
             Backing::Remote(remote) => remote.len(),
+            #[cfg(target_family = "wasm")]
+            Backing::Blob(blob) => blob.size,
         }
     }
 
     /// Exactly these bytes; an error if the file ends before they do.
     pub(crate) async fn read(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
+        #[cfg(target_family = "wasm")]
+        if let Backing::Blob(blob) = &*self.backing {
+            self.expect_len(range.end)?;
+            return blob.read(range).await.map(Cow::Owned);
+        }
         self.read_now(range)
     }
 
@@ -65,6 +75,8 @@ impl Source {
             Backing::Mapped(map) => Ok(Cow::Borrowed(&map[within])),
             #[cfg(all(feature = "hub", not(target_family = "wasm")))]
             Backing::Remote(remote) => remote.read(range).map(Cow::Owned),
+            #[cfg(target_family = "wasm")]
+            Backing::Blob(_) => Err(self.damaged("it is too large for a file of its kind")),
         }
     }
 

@@ -11,10 +11,11 @@ use super::shard::{self, Pool, Shard, Stack};
 use crate::error::Result;
 use crate::graph::{Activation, Experts, Graph, Matrix, Op, Rule, Then, WeightId};
 use crate::kernel::{Finish, Inputs, Results, SAMPLE_BLOCK, TILING, Target, batch_bytes};
-use crate::step::IN_FLIGHT;
+use crate::step::{CELLS, IN_FLIGHT};
 
 /// Bytes in each buffer of the ring that weights go up through, and how many there are.
-const RING: (u64, usize) = (4 << 20, 3);
+/// Firefox takes 100 ms to hand a buffer back, so browsers get more of them, and more steps in flight.
+const RING: (u64, usize) = (4 << 20, if cfg!(target_family = "wasm") { 12 } else { 3 });
 
 /// The shards of a linear op, in the order that they run.
 pub(super) type Product = Vec<(Shard, Finish)>;
@@ -261,8 +262,9 @@ pub(super) fn place_staging(memory: &mut Memory, sizes: Sizes, logit_bytes: u64)
     memory.how_many(batch, "a step's list of tokens and pages")?;
     let frame =
         |_| (memory.whole(Purpose::Upload, "batch", batch), memory.whole(Purpose::Readback, "results", results));
+    let frames = if cfg!(target_family = "wasm") { CELLS / sizes.width.max(1) - 1 } else { IN_FLIGHT };
     Ok(Staging {
-        frames: (0..IN_FLIGHT).map(frame).collect(),
+        frames: (0..frames).map(frame).collect(),
         ring: (0..RING.1).map(|_| memory.whole(Purpose::Upload, "weights ring", ring)).collect(),
         serials: (0..RING.1).map(|_| memory.whole(Purpose::Upload, "serial number", 4)).collect(),
         batch: memory.whole(Purpose::Exchange, "batch", batch),

@@ -22,7 +22,14 @@ impl Adapter {
         descriptor.flags = wgpu::InstanceFlags::empty();
         let descriptor = descriptor.with_env();
         let backends = descriptor.backends;
-        wgpu::Instance::new(descriptor).enumerate_adapters(backends).await.into_iter().map(Self).collect()
+        let instance = wgpu::Instance::new(descriptor);
+        if cfg!(target_family = "wasm") {
+            // A browser offers one adapter, and unasked it is the one that saves power.
+            let power_preference = wgpu::PowerPreference::HighPerformance;
+            let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+            return instance.request_adapter(&options).await.into_iter().map(Self).collect();
+        }
+        instance.enumerate_adapters(backends).await.into_iter().map(Self).collect()
     }
 
     pub(crate) fn profile(&self, host_memory: Option<u64>) -> Profile {

@@ -31,9 +31,20 @@ impl Mapping {
     }
 }
 
+/// A browser would keep the device's memory until it next collects garbage.
+#[cfg(target_family = "wasm")]
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.device.destroy();
+    }
+}
+
 impl Context {
     /// Opens the adapter with no more than the profile allows, so that wgpu itself holds the plan to it.
     pub(super) async fn open(adapter: &Adapter, profile: &Profile) -> Result<Self> {
+        // In a browser an adapter gives only one device.
+        #[cfg(target_family = "wasm")]
+        let adapter = &Adapter::all().await.pop().unwrap_or_else(|| adapter.clone());
         let mut features = adapter.0.features() & wgpu::Features::TIMESTAMP_QUERY;
         features.set(wgpu::Features::SUBGROUP, profile.subgroups);
         let floor = wgpu::Limits::downlevel_defaults().or_worse_values_from(&adapter.0.limits());

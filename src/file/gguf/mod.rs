@@ -1,11 +1,9 @@
 //! GGUF, versions 2 and 3: a header of keys and tensor descriptions, then the tensors' bytes.
 
 mod read;
-#[cfg(not(target_family = "wasm"))]
 mod shards;
 mod write;
 
-#[cfg(not(target_family = "wasm"))]
 pub(super) use shards::open_in;
 pub(crate) use write::{ALIGNMENT, write_header};
 

@@ -1,7 +1,6 @@
 //! Models by Hugging Face id, kept in the cache that `huggingface_hub` uses.
 
 mod cache;
-mod choose;
 mod client;
 mod remote;
 
@@ -10,11 +9,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cache::Cache;
-use choose::{Choice, choose};
 use client::Client;
 pub(super) use remote::Remote;
 use serde::{Deserialize, Serialize};
 
+use super::choose::{Choice, DEFAULT, choose, is_tagged};
 use super::source::{Backing, MAX_TEXT};
 use super::{Checkpoint, Folder, Source, gguf, safetensors};
 use crate::error::{Bytes, Error, Result};
@@ -82,6 +81,20 @@ impl Listing {
         files.retain(|name, listed| name.split('/').all(plain) && is_hash(listed.hash()));
         Self { commit, files }
     }
+
+    fn choose(&self, id: &Id) -> Result<Choice<'_>> {
+        choose(&Vec::from_iter(self.files.keys().map(String::as_str)), id.repo, id.quant)
+    }
+
+    /// Whether these files will do, whatever else their repository may have.
+    fn settles(&self, id: &Id) -> bool {
+        self.choose(id).is_ok_and(|choice| match choice {
+            Choice::Gguf(name) => id.quant.is_some() || is_tagged(name, DEFAULT),
+            Choice::Safetensors(_) => {
+                ["tokenizer.json", "tokenizer_config.json"].iter().all(|&name| self.files.contains_key(name))
+            }
+        })
+    }
 }
 
 fn is_hash(text: &str) -> bool {
@@ -102,8 +115,7 @@ pub(super) async fn open(id: Id<'_>) -> Result<Checkpoint> {
     let cached = |listing| Arc::new(Repo { cache: cache.clone(), listing, client: None });
     let on_disk = || cache.snapshot().map(cached);
     // Files on disk show what has been downloaded, and not what else there is to choose from.
-    let settled =
-        |repo: &Arc<Repo>| choose(&repo.listing, &id).is_ok_and(|choice| choice.is_settled(&repo.listing, &id));
+    let settled = |repo: &Arc<Repo>| repo.listing.settles(&id);
     if let Some(repo) = cache.listing().map(cached).or_else(|| on_disk().filter(settled))
         && let Ok(checkpoint) = open_choice(&repo, &id).await
     {
@@ -114,7 +126,7 @@ pub(super) async fn open(id: Id<'_>) -> Result<Checkpoint> {
             cache.keep(&listing)?;
             open_choice(&Arc::new(Repo { cache, listing, client: Some(client) }), &id).await
         }
-        Err(unreachable) => match on_disk().filter(|repo| choose(&repo.listing, &id).is_ok()) {
+        Err(unreachable) => match on_disk().filter(|repo| repo.listing.choose(&id).is_ok()) {
             Some(repo) => open_choice(&repo, &id).await,
             None => Err(unreachable),
         },
@@ -122,7 +134,7 @@ pub(super) async fn open(id: Id<'_>) -> Result<Checkpoint> {
 }
 
 async fn open_choice(repo: &Arc<Repo>, id: &Id<'_>) -> Result<Checkpoint> {
-    match choose(&repo.listing, id)? {
+    match repo.listing.choose(id)? {
         Choice::Gguf(name) => gguf::open_in(repo, name).await,
         Choice::Safetensors(name) => safetensors::open(repo, name).await,
     }

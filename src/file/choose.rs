@@ -1,11 +1,10 @@
 //! Which of a repository's files an id stands for.
 
-use super::{Id, Listing};
+use super::safetensors::{CONFIG, INDEX, SINGLE};
+use super::shard_names;
 use crate::error::{Error, Result};
-use crate::file::safetensors::{CONFIG, INDEX, SINGLE};
-use crate::file::shard_names;
 
-const DEFAULT: &str = "Q4_K_M";
+pub(super) const DEFAULT: &str = "Q4_K_M";
 /// For a repository with neither the default nor safetensors: the nearest in size first.
 const FALLBACKS: [&str; 11] =
     ["Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "F16", "BF16"];
@@ -18,20 +17,9 @@ pub(super) enum Choice<'a> {
     Safetensors(Option<&'a str>),
 }
 
-impl Choice<'_> {
-    /// Whether these files will do, whatever else their repository may have.
-    pub(super) fn is_settled(&self, listing: &Listing, id: &Id) -> bool {
-        match self {
-            Self::Gguf(name) => id.quant.is_some() || is_tagged(name, DEFAULT),
-            Self::Safetensors(_) => {
-                ["tokenizer.json", "tokenizer_config.json"].iter().all(|&name| listing.files.contains_key(name))
-            }
-        }
-    }
-}
-
-pub(super) fn choose<'a>(listing: &'a Listing, id: &Id) -> Result<Choice<'a>> {
-    let (repo, names) = (id.repo, || listing.files.keys().map(String::as_str));
+/// Chooses among the `files` of what messages call `repo`.
+pub(super) fn choose<'a>(files: &[&'a str], repo: &str, quant: Option<&str>) -> Result<Choice<'a>> {
+    let names = || files.iter().copied();
     let ggufs: Vec<&str> = names().filter(|name| is_model(name)).collect();
     // The shortest name is the plainest variant: `m-Q4_K_M` before `m-UD-Q4_K_M`.
     let tagged =
@@ -39,13 +27,13 @@ pub(super) fn choose<'a>(listing: &'a Listing, id: &Id) -> Result<Choice<'a>> {
     let offer = || {
         ggufs.iter().take(40).map(|name| stem(name).rsplit('/').next().unwrap_or(name)).collect::<Vec<_>>().join(", ")
     };
-    let has = |name: &str| listing.files.contains_key(name);
+    let has = |name: &str| files.contains(&name);
     let loose: Vec<&str> = names().filter(|name| name.ends_with(".safetensors") && !name.contains('/')).collect();
 
-    if let Some(name) = tagged(id.quant.unwrap_or(DEFAULT)) {
+    if let Some(name) = tagged(quant.unwrap_or(DEFAULT)) {
         return Ok(Choice::Gguf(name));
     }
-    let problem = match (id.quant, &ggufs[..], &loose[..]) {
+    let problem = match (quant, &ggufs[..], &loose[..]) {
         (Some(quant), [], _) => {
             format!("{repo} has no GGUF files\n  leave out :{quant}; --quantize can shrink safetensors as they load")
         }
@@ -82,7 +70,7 @@ fn stem(name: &str) -> &str {
 }
 
 /// Whether `quant` is a whole part of the name, in any case: `F16` is not in `m-BF16`, nor `Q4_K` in `m-Q4_K_M`.
-fn is_tagged(name: &str, quant: &str) -> bool {
+pub(super) fn is_tagged(name: &str, quant: &str) -> bool {
     let (name, quant) = (name.to_ascii_uppercase(), quant.to_ascii_uppercase());
     !quant.is_empty()
         && name.match_indices(&quant).any(|(at, _)| {
@@ -97,8 +85,9 @@ mod tests {
     use super::*;
 
     fn pick(names: &[&str], quant: Option<&str>) -> String {
-        let files = names.iter().map(|&name| (name.into(), Default::default())).collect();
-        match choose(&Listing { commit: String::new(), files }, &Id { repo: "a/b", quant }) {
+        let mut names = names.to_vec();
+        names.sort();
+        match choose(&names, "a/b", quant) {
             Ok(Choice::Gguf(name) | Choice::Safetensors(Some(name))) => name.into(),
             Ok(Choice::Safetensors(None)) => "safetensors".into(),
             Err(error) => error.to_string(),
