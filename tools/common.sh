@@ -31,6 +31,16 @@ once() {
     echo "$recipe" >"$folder/.recipe"
 }
 
+has_target() { [[ -d $(rustc --print target-libdir --target "$1") ]] || rustup target add "$1"; }
+
+# node_modules FOLDER: installs the packages in its lock file.
+node_modules() {
+    have npm || fail "npm is needed" "install Node.js 20 or later"
+    once "$1/node_modules" from_npm "$1" "$(cksum <"$1/package-lock.json")"
+}
+
+from_npm() { (cd "$1" && npm ci --ignore-scripts --no-audit --no-fund --loglevel error); }
+
 # from_conda FOLDER PACKAGE...
 from_conda() {
     have micromamba || fail "micromamba is needed to install ${*:2}" "install it, and put it on the PATH"

@@ -62,6 +62,16 @@ pub fn cases(device: &Device) -> Vec<Case> {
     variants.into_iter().flat_map(|(variant, profile)| cases_for(variant, profile)).collect()
 }
 
+/// The name and the complete WGSL of each kernel variant that the cases reach on this sort of device, for trying them
+/// in another compiler.
+///
+/// # Errors
+/// If the profile's limits are below WebGPU's defaults.
+pub fn shaders(profile: &Profile) -> Result<Vec<(String, String)>> {
+    let plans = cases_for("", profile.clone()).iter().map(Case::plan).collect::<Result<Vec<_>>>()?;
+    Ok(plans.iter().flat_map(|plan| &plan.1.kernels).map(|kernel| (kernel.to_string(), kernel.wgsl())).collect())
+}
+
 pub(crate) fn cases_for(variant: &str, profile: Profile) -> Vec<Case> {
     let case = |subject: Subject| Case { name: format!("{variant}: {subject}"), profile: profile.clone(), subject };
     subjects().into_iter().map(case).collect()

@@ -1,0 +1,165 @@
+/**
+ * A model: the URL of a GGUF file (any shard of a split one), a Hugging Face id (`owner/repo` or `owner/repo:QUANT`),
+ * a `File`, or several files, such as a split file's shards.
+ */
+export type Source = string | URL | Blob | Iterable<File>;
+
+export interface OpenOptions {
+  /** Sent with each request for the model, such as `{ Authorization: "Bearer hf_…" }`. */
+  headers?: Record<string, string>;
+  /** The hub's address, for a mirror. */
+  endpoint?: string;
+  /** Keeps downloads in the origin's private file system. On by default. */
+  cache?: boolean;
+  /** Runs in a worker of its own. On by default. */
+  worker?: boolean;
+  /** Where the package's `.wasm` file is, if it has been moved. */
+  wasm?: string | URL;
+  signal?: AbortSignal;
+}
+
+export interface PlanOptions {
+  /** Tokens of context, which are never lowered. By default the model's own, up to 8,192 and as far as they fit. */
+  context?: number;
+  /** The most tokens in one step; 512 by default. The plan lowers it to fit. */
+  batch?: number;
+  /** Requests that run at once; 1 by default. Others wait their turn. */
+  parallel?: number;
+  /** The GPU's budget in bytes. Browsers do not tell what is free, so the default is cautious: see `Gpu.memory`. */
+  memory?: number;
+  /** Quantizes float weights while loading. */
+  quantize?: "q8_0" | "q4_0";
+  /** Uses only default WebGPU limits, and no optional feature. */
+  portable?: boolean;
+  /** Lowers the GPU's binding limit, in bytes. */
+  max_binding?: number;
+}
+
+export interface LoadOptions extends PlanOptions {
+  onProgress?: (progress: Progress) => void;
+  signal?: AbortSignal;
+}
+
+/** Bytes that have come from the network, and then bytes that have gone to the GPU. */
+export interface Progress {
+  phase: "download" | "load";
+  done: number;
+  total: number;
+}
+
+export interface Gpu {
+  name: string;
+  /** Whether the browser imitates a GPU on the CPU, which is very slow. */
+  software: boolean;
+  /** The default budget in bytes: half the machine's memory, up to 4 GiB, and 1.25 GiB on phones and tablets. */
+  memory: number;
+}
+
+/** Where every byte would go: the JSON of `snugfit plan --json`. */
+export interface Plan {
+  fits: boolean;
+  model: string;
+  device_name: string;
+  context: number;
+  batch: number;
+  parallel: number;
+  kv: string;
+  device: Record<Use | "total" | "budget" | "largest_buffer" | "largest_binding", number>;
+  /** What the planner decided that the user should know. */
+  notes: string[];
+  /** What would fit, when this does not. */
+  alternatives: Alternative[];
+}
+
+/** The parts whose sum is a plan's total. */
+export type Use = "weights" | "cache" | "state" | "scratch" | "staging" | "reserve";
+
+export interface Alternative {
+  /** To be spread over the options that did not fit. */
+  options: PlanOptions;
+  effect: string;
+}
+
+export interface Message {
+  role: "system" | "developer" | "user" | "assistant" | "tool";
+  /** Always read as text, even where it spells a control token. */
+  content: string | { type: "text"; text: string }[];
+}
+
+/** What is left out is the model's own recommendation, else llama.cpp's default. */
+export interface Sampling {
+  max_tokens?: number | null;
+  max_completion_tokens?: number | null;
+  temperature?: number | null;
+  top_p?: number | null;
+  top_k?: number | null;
+  min_p?: number | null;
+  repeat_penalty?: number | null;
+  seed?: number | null;
+  stop?: string | string[] | null;
+  /** These three are accepted, so that a request written for a server works, and change nothing. */
+  model?: string;
+  stream?: boolean;
+  stream_options?: object | null;
+}
+
+export interface ChatRequest extends Sampling {
+  messages: Message[];
+  /** Whether the model reasons first, where its chat template has a switch for that. */
+  thinking?: boolean;
+}
+
+export interface CompletionRequest extends Sampling {
+  /** Text to continue, or exact token ids. */
+  prompt: string | number[];
+}
+
+export interface RequestOptions {
+  /** Stops the work; the iterator then throws the signal's reason. Leaving the loop stops it too. */
+  signal?: AbortSignal;
+  /** Hears how many of the prompt's tokens have been read. */
+  onPrompt?: (done: number, total: number) => void;
+}
+
+export interface Usage {
+  prompt_tokens: number;
+  completion_tokens: number;
+  total_tokens: number;
+  prompt_tokens_details: { cached_tokens: number };
+}
+
+export interface Chunk<Kind extends string, Choice> {
+  id: string;
+  object: Kind;
+  created: number;
+  model: string;
+  choices: [Choice & { index: 0; logprobs: null; finish_reason: "stop" | "length" | null }];
+  /** In the last chunk. */
+  usage?: Usage;
+}
+
+export type ChatChunk = Chunk<
+  "chat.completion.chunk",
+  { delta: { role?: "assistant"; content?: string; reasoning_content?: string } }
+>;
+
+export type CompletionChunk = Chunk<"text_completion", { text: string }>;
+
+export interface EmbedOptions {
+  /** By default the model's own; failing that, `last` for a decoder and `mean` for an encoder. */
+  pooling?: "mean" | "first" | "last";
+  /** Scales each vector to length 1. On by default. */
+  normalize?: boolean;
+  /** Drops the end of a text that is too long. Off by default, so that such a text is an error. */
+  truncate?: boolean;
+}
+
+export interface CachedModel {
+  /** The URL or the hub id that opens it. */
+  source: string;
+  name: string;
+  /** Bytes that are stored, and bytes in the whole model. */
+  stored: number;
+  size: number;
+  complete: boolean;
+}

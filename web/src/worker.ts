@@ -1,0 +1,3 @@
+import { serve } from "./backend.js";
+
+serve(self as unknown as MessagePort);

@@ -1,0 +1,139 @@
+//! Opening, planning and loading.
+
+use std::ops::Range;
+
+use js_sys::{Function, Promise, Uint8Array};
+use serde::Deserialize;
+use serde_json::json;
+use snugfit::{Blob, Device, Error, Format, Kind, Options, Plan, Progress};
+use wasm_bindgen::prelude::*;
+use wasm_bindgen_futures::JsFuture;
+
+use crate::engine::Engine;
+use crate::{Result, parse};
+
+#[wasm_bindgen]
+extern "C" {
+    /// A file, as `src/files.ts` makes them.
+    #[derive(Clone)]
+    #[wasm_bindgen(
+        typescript_type = "{ name: string, size: number, read(start: number, end: number): Promise<Uint8Array> }"
+    )]
+    pub type File;
+    #[wasm_bindgen(method, getter)]
+    fn name(this: &File) -> String;
+    #[wasm_bindgen(method, getter)]
+    fn size(this: &File) -> f64;
+    #[wasm_bindgen(method)]
+    fn read(this: &File, start: f64, end: f64) -> Promise;
+}
+
+/// What the browser tells JavaScript of the GPU, and wgpu does not pass on.
+#[derive(Deserialize)]
+struct Gpu {
+    name: String,
+    kind: Kind,
+    integer_dot: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    context: Option<usize>,
+    batch: Option<usize>,
+    parallel: Option<usize>,
+    memory: u64,
+    max_binding: Option<u64>,
+    #[serde(default)]
+    portable: bool,
+    quantize: Option<Quantize>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Quantize {
+    Q8_0,
+    Q4_0,
+}
+
+impl From<Settings> for Options {
+    fn from(Settings { context, batch, parallel, memory, max_binding, portable, quantize }: Settings) -> Self {
+        let default = Self::default();
+        Self {
+            context,
+            batch: batch.unwrap_or(default.batch),
+            parallel: parallel.unwrap_or(default.parallel),
+            memory: Some(memory),
+            max_binding,
+            portable,
+            quantize: quantize.map(|format| match format {
+                Quantize::Q8_0 => Format::Q8_0,
+                Quantize::Q4_0 => Format::Q4_0,
+            }),
+            ..default
+        }
+    }
+}
+
+/// A model whose headers have been read.
+#[wasm_bindgen]
+pub struct Model(snugfit::Model);
+
+#[wasm_bindgen]
+impl Model {
+    /// The names of a split file's shards, given one; for any other file, its own.
+    #[wasm_bindgen(js_name = shardsOf)]
+    pub fn shards_of(name: &str) -> Vec<String> {
+        Blob::shards_of(name)
+    }
+
+    /// Opens the model among `files`.
+    pub async fn open(name: String, files: Vec<File>, quant: Option<String>) -> Result<Self> {
+        let blob = |file: File| Blob::new(file.name(), file.size() as u64, move |range| read(file.clone(), range));
+        Ok(Self(snugfit::Model::from_blobs(&name, files.into_iter().map(blob).collect(), quant.as_deref()).await?))
+    }
+
+    /// The plan's report, whether it fits or not. With `strict`, one that does not is an error.
+    pub async fn plan(&self, gpu: String, options: String, strict: bool) -> Result<String> {
+        let (_, plan) = self.draft(&gpu, &options).await?;
+        if strict {
+            plan.report().require_fit()?;
+        }
+        Ok(json!(plan.report()).to_string())
+    }
+
+    /// Loads the model, calling `progress` with the bytes done and their total.
+    pub async fn load(
+        &self,
+        gpu: String,
+        options: String,
+        #[wasm_bindgen(unchecked_param_type = "(done: number, total: number) => void")] progress: Function,
+    ) -> Result<Engine> {
+        let (device, plan) = self.draft(&gpu, &options).await?;
+        let report = |event| {
+            if let Progress::Load { done, total } = event {
+                _ = progress.call2(&JsValue::NULL, &(done as f64).into(), &(total as f64).into());
+            }
+        };
+        let engine = snugfit::Engine::load(&self.0, device, plan, report).await?;
+        Ok(Engine::new(engine, self.0.recommended_sampling()))
+    }
+}
+
+impl Model {
+    async fn draft(&self, gpu: &str, options: &str) -> Result<(Device, Plan)> {
+        let (gpu, settings): (Gpu, Settings) = (parse("the GPU", gpu)?, parse("the options", options)?);
+        let gone = |_| Error::Device("the browser no longer offers a GPU\n  restart the browser".into());
+        let device = Device::gpu().await.map_err(gone)?;
+        let mut profile = device.profile().clone();
+        (profile.name, profile.kind, profile.integer_dot) = (gpu.name, gpu.kind, gpu.integer_dot);
+        let plan = Plan::draft(&self.0, &profile, &settings.into())?;
+        Ok((device, plan))
+    }
+}
+
+/// JavaScript keeps the cause of a failure, and throws that instead.
+async fn read(file: File, range: Range<u64>) -> std::io::Result<Vec<u8>> {
+    let bytes = JsFuture::from(file.read(range.start as f64, range.end as f64)).await;
+    Ok(bytes.map_err(|_| std::io::ErrorKind::Other)?.unchecked_into::<Uint8Array>().to_vec())
+}
