@@ -28,5 +28,8 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      - uses: actions/setup-node@v5
+        with:
+          node-version: 22
       - uses: Swatinem/rust-cache@v2
       - run: tests/run ${{ inputs.full && '--full' || '' }}

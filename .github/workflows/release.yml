@@ -54,9 +54,26 @@ jobs:
           path: dist/*
           if-no-files-found: error
 
+  web:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install stable --profile minimal --no-self-update && rustup default stable
+      - run: web/build
+      - name: Pack the npm package and the chat page
+        run: |
+          mkdir dist
+          npm pack ./web --pack-destination dist
+          tar -czf dist/snugfit-page.tar.gz -C web site
+      - uses: actions/upload-artifact@v4
+        with:
+          name: web
+          path: dist/*
+          if-no-files-found: error
+
   publish:
     if: github.ref_type == 'tag'
-    needs: build
+    needs: [build, web]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

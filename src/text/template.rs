@@ -85,8 +85,22 @@ fn raise_exception(reason: &Value) -> Result<Value, minijinja::Error> {
 }
 
 fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
-    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
+    jiff::fmt::strtime::format(format, &now())
         .map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))
+}
+
+#[cfg(not(target_family = "wasm"))]
+fn now() -> jiff::ZonedDateTime {
+    jiff::ZonedDateTime::now()
+}
+
+/// The browser knows the local offset, so no table of time zones has to be downloaded.
+#[cfg(target_family = "wasm")]
+fn now() -> jiff::ZonedDateTime {
+    let date = js_sys::Date::new_0();
+    let offset = jiff::tz::Offset::from_seconds((-60.0 * date.get_timezone_offset()) as i32);
+    let time = jiff::Timestamp::from_millisecond(date.get_time() as i64).unwrap_or_default();
+    time.to_zoned_datetime(offset.unwrap_or(jiff::tz::Offset::UTC).to_time_zone())
 }
 
 fn failed(error: minijinja::Error) -> Error {

@@ -37,6 +37,11 @@ function chosen(): PlanOptions {
   };
 }
 
+function describe([option, value]: [string, string | number]): string {
+  if (option === "context") return `${value.toLocaleString("en")} tokens of context`;
+  return `${String(value).replace(/q(\d).*/, "$1-bit")} ${option === "quantize" ? "weights" : "cache"}`;
+}
+
 function take({ context, quantize }: PlanOptions): void {
   if (context) selects.context.add(Object.assign(tokens(context), { selected: true }), 1);
   if (quantize) selects.quantize.value = quantize;
@@ -67,10 +72,8 @@ async function replan(model: Model, signal: AbortSignal): Promise<void> {
   signal.throwIfAborted();
   drawPlan(plan);
   const offers = plan.alternatives.map(({ options, effect }) => {
-    const label = options.context
-      ? `Use ${options.context.toLocaleString("en")} tokens of context`
-      : sentence(effect).slice(0, -1);
-    return make("button", { type: "button", onclick: () => take(options) }, label);
+    const label = `Use ${Object.entries(options).map(describe).join(" and ")}`;
+    return make("button", { type: "button", title: sentence(effect), onclick: () => take(options) }, label);
   });
   const remedy = plan.fits ? [] : ["raise the budget if your GPU has the memory, or choose a smaller model"];
   find("#notes").replaceChildren(...[...plan.notes, ...remedy].map((note) => make("p", {}, sentence(note))), ...offers);

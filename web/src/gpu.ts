@@ -24,7 +24,10 @@ export async function traits(): Promise<Traits> {
   // Only NVIDIA's are sure to be discrete. Taking others as integrated merely keeps their submissions short.
   const kind = vendor === "nvidia" ? "discrete" : vendor === "apple" ? "unified" : "integrated";
   return {
-    name: description || `${vendor} ${architecture}`.trim() || "the GPU",
+    name:
+      description ||
+      `${vendor} ${architecture}`.trim().replace(/nvidia|amd|\b\w/g, (each) => each.toUpperCase()) ||
+      "the GPU",
     kind: isFallbackAdapter ? "software" : kind,
     // Elsewhere the instruction is imitated, and slower than floats.
     integer_dot:

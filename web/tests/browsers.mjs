@@ -25,7 +25,7 @@ export function scratch() {
 }
 
 /** The profile is on disk, since a private window keeps its files in memory. */
-export async function startChromium() {
+async function startChromium() {
   const browser = await chromium.launchPersistentContext(scratch(), {
     executablePath: find("CHROMIUM", ["google-chrome", "chromium", "chromium-browser"]),
     args: ["--enable-unsafe-webgpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
@@ -60,7 +60,15 @@ function script(work, args) {
   return `import("/tests/in-page.mjs").then((tools) => (${work})(tools, ...${JSON.stringify(args)}))`;
 }
 
-/** Like `run`, in a Firefox of its own. Playwright drives only patched builds, so the page posts its result. */
+/** Like `run`, in a Chromium of its own. */
+export async function inChromium(host, work, ...args) {
+  const browser = await startChromium();
+  const page = await browser.newPage();
+  await page.goto(host.url);
+  return page.evaluate(script(work, args)).finally(() => browser.close());
+}
+
+/** The same in Firefox. Playwright drives only patched builds, so the page posts its result. */
 export async function inFirefox(host, work, ...args) {
   const [profile, port] = [scratch(), Number(new URL(host.url).port)];
   const preferences = {

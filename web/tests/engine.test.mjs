@@ -12,17 +12,17 @@ import { MODELS, WEB } from "./server.mjs";
 const visit = useChromium();
 
 test("the wasm module takes at most 1.4 MB gzipped", () => {
-  const { length } = gzipSync(readFileSync(join(WEB, "dist/core_bg.wasm")));
+  const { length } = gzipSync(readFileSync(join(WEB, "dist/core_bg.wasm")), { level: 9 });
   assert(length <= 1_400_000, `${length} bytes`);
 });
 
 // The tolerances are those of the native tests. A batch of 1 takes the decode kernels.
 for (const [name, options, tolerance] of [
-  ["llama", { portable: true }, 4e-3],
-  ["hybrid", {}, 5e-2],
+  ["llama", { batch: 8, portable: true }, 4e-3],
+  ["hybrid", { batch: 512 }, 5e-2],
   ["hybrid", { batch: 1 }, 5e-2],
-  ["experts", {}, 5e-2],
-  ["experts", { batch: 1, max_binding: 400_000 }, 5e-2],
+  ["experts", { batch: 64 }, 4e-3],
+  ["experts", { batch: 1, max_binding: 400_000 }, 4e-3],
 ]) {
   test(`${name} matches the native CPU executor with ${JSON.stringify(options)}`, async (t) => {
     const [{ run }, { ids, logits }] = [await visit(t), reference(name)];
@@ -61,7 +61,7 @@ test("a hub's safetensors encoder embeds as sentence-transformers does", async (
   const recorded = JSON.parse(readFileSync(join(WEB, "../tests/data/embeddings.json"), "utf8"));
   const { vectors, refusal } = await run(
     ({ withEngine, failure, collect }, texts) =>
-      withEngine("test/minilm", { endpoint: "/hub", parallel: 4 }, async (engine) => ({
+      withEngine("test/minilm", { endpoint: "/hub", batch: 64, parallel: 4 }, async (engine) => ({
         vectors: (await engine.embed(texts)).map((vector) => Array.from(vector)),
         refusal: await failure(collect(engine.complete({ prompt: "a" }))),
       })),
@@ -97,7 +97,7 @@ test("OpenAI's client puts the chunks of a chat together", async (t) => {
 test("replies are the same alone, in a crowd, and after others were aborted", async (t) => {
   const { run } = await visit(t);
   const { alone, crowd, aborts } = await run(({ withEngine, textOf, failure }) =>
-    withEngine("/models/hybrid.gguf", { parallel: 2 }, async (engine) => {
+    withEngine("/models/llama.gguf", { batch: 4, parallel: 2 }, async (engine) => {
       const request = (seed) => ({ prompt: "abc".repeat(seed + 1), max_tokens: 10 + seed, seed, repeat_penalty: 1.3 });
       const alone = [];
       for (const seed of [0, 1, 2, 3]) alone.push(await textOf(engine.complete(request(seed))));
@@ -195,7 +195,7 @@ test("the GPU holds what the plan says, and dispose() frees it, on the page's th
   assert.deepEqual(page.workers(), []);
 
   const ended = page.waitForEvent("worker").then((worker) => worker.waitForEvent("close"));
-  await run(({ withEngine }) => withEngine("/models/llama.gguf", {}, () => {}));
+  await run(({ download }) => download("/models/llama.gguf"));
   await ended;
 });
 

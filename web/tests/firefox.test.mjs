@@ -13,8 +13,12 @@ test("Firefox runs SmolLM2 from its cache, and matches the native CPU executor",
     async ({ withEngine, textOf, listCached, logitsOf, gpu }, names, ids) => {
       const messages = [{ role: "user", content: "What is the capital of France?" }];
       const answer = (engine) => textOf(engine.chat({ messages, temperature: 0, max_tokens: 10 }));
-      const [text, cached, logits] = [await withEngine("/models/smollm2.gguf", {}, answer), await listCached(), []];
-      for (const name of names) logits.push(await logitsOf(`/models/${name}.gguf`, ids));
+      const [text, cached, logits] = [
+        await withEngine("/models/smollm2.gguf", { batch: 512 }, answer),
+        await listCached(),
+        [],
+      ];
+      for (const name of names) logits.push(await logitsOf(`/models/${name}.gguf`, ids, { batch: 512 }));
       return { text, cached, logits, device: await gpu() };
     },
     names,

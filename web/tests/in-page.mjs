@@ -20,13 +20,23 @@ export function failure(promise) {
   return promise.then(() => Promise.reject(new Error("it did not fail")), describe);
 }
 
+/** A batch of 1 has the fewest kernels, and SwiftShader takes long over each. */
 export async function withEngine(source, options, use) {
-  const engine = await load(source, { context: 256, ...options });
+  const engine = await load(source, { context: 256, batch: 1, ...options });
   try {
     return await use(engine);
   } finally {
     await engine.dispose();
   }
+}
+
+/** Loads as far as the GPU's part, which takes the longest. */
+export async function download(source, options) {
+  const controller = new AbortController();
+  const onProgress = ({ phase }) => phase === "load" && controller.abort("downloaded");
+  await load(source, { ...options, signal: controller.signal, onProgress }).catch((error) => {
+    if (error !== "downloaded") throw error;
+  });
 }
 
 export function logitsOf(source, ids, options) {

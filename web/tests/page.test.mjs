@@ -183,7 +183,7 @@ test("the server's page asks for the key, streams Markdown, folds reasoning, and
   const tags = (selector) =>
     page.$$eval(`${selector} *`, (all) => [...new Set(all.map((each) => each.localName))].sort());
   const shown = await tags(".reply > .markdown");
-  for (const tag of ["h2", "strong", "em", "pre", "ol", "a", "table"]) assert(shown.includes(tag), tag);
+  for (const tag of ["h3", "strong", "em", "pre", "ol", "a", "table"]) assert(shown.includes(tag), tag);
   assert.equal(await page.locator("pre, tbody tr").count(), 3);
   assert.match(await page.innerText(".reply"), /^Thought for 1 s\s+Finding primes.*77 tokens/s);
   await page.click("summary");
