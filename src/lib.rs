@@ -21,7 +21,7 @@ mod text;
 mod weights;
 
 pub use device::Device;
-pub use engine::{EmbedOptions, Engine, Event, Finish, Outcome, Progress, Request};
+pub use engine::{EmbedOptions, Engine, Event, Finish, Intake, Logprobs, Outcome, Prepared, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
 pub use exec::gpu::{Allocations, KernelTime};
 #[cfg(target_family = "wasm")]
@@ -31,6 +31,6 @@ pub use models::Pooling;
 pub use plan::{DeviceMemory, HostMemory, Options, Plan, Report};
 pub use profile::{Kind, Profile};
 pub use quant::Format;
-pub use session::RequestId;
+pub use session::{Occupancy, RequestId};
 pub use step::{Role, Sampling};
-pub use text::{ChatOptions, Encoding, Message, Prompt, Tokenizer};
+pub use text::{ChatOptions, Constraint, Effort, Encoding, Message, Prompt, Tokenizer, Tool, ToolCall, ToolChoice};

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+
 /// Tokens in one page of a KV pool.
 pub(crate) const PAGE: usize = 64;
 /// Prefill works through a recurrence in chunks of positions that start at multiples of this, or of a divisor of it.
@@ -13,6 +15,14 @@ pub(crate) const WIDTH: usize = 8;
 pub(crate) const RECENT: usize = 64;
 /// The most tokens that a model may forbid.
 pub(crate) const MAX_BANNED: usize = 1024;
+/// How many of a reply's latest tokens the frequency and presence penalties count.
+pub(crate) const COUNTED: usize = 1000;
+/// The most tokens that a request may bias.
+pub(crate) const MAX_BIASED: usize = 512;
+/// The most likeliest tokens that a draw reports.
+pub(crate) const MAX_TOP: usize = 20;
+/// The logit of a token that is ruled out: far below any other, and yet with a gap that the sampler can take.
+pub(crate) const RULED_OUT: f32 = -1e30;
 /// Steps that can be submitted before the oldest is collected.
 pub(crate) const IN_FLIGHT: usize = 3;
 /// Cells in which an executor keeps drawn tokens for later steps to use.
@@ -102,16 +112,57 @@ pub(crate) struct Draw {
     pub noise: u32,
     /// Its part of [`Step::recent`], at most [`RECENT`] long. A token that occurs twice is penalised once.
     pub recent: Range<usize>,
+    pub extras: Extras,
+}
+
+/// What few draws ask for. After the repeat penalty, a token's logit gains its bias and loses `frequency` for each
+/// time that it has occurred, and `presence` if it has at all.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Extras {
+    /// Its part of [`Step::tweaks`], in order of id.
+    pub tweaks: Range<usize>,
+    /// Its part of [`Step::recent`] that is not yet read back, and so is missing from the tweaks' counts.
+    pub uncounted: Range<usize>,
+    pub frequency: f32,
+    pub presence: f32,
+    /// Its part of [`Step::masks`]: none, or a bit for each id below the limit, set for those that may be drawn.
+    pub mask: Range<usize>,
+    /// A token to take instead of drawing one.
+    pub given: Option<u32>,
+    /// Asks for [`Scores`] with so many of the likeliest tokens.
+    pub top: Option<u32>,
+}
+
+/// A token that has a bias, or has occurred.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tweak {
+    pub id: u32,
+    /// At most [`COUNTED`].
+    pub count: u32,
+    pub bias: f32,
+}
+
+/// Log probabilities after penalties, biases and masks, and before the temperature and the filters.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Scores {
+    /// That of the draw's token.
+    pub taken: f32,
+    /// The likeliest tokens, and of equals the lowest id first.
+    pub ids: [u32; MAX_TOP],
+    pub top: [f32; MAX_TOP],
 }
 
 impl Draw {
     /// The likeliest token after `row`, into cell 0.
     pub(crate) fn greedy(row: usize, limit: u32) -> Self {
-        Self { row, cell: 0, sampling: Sampling::GREEDY, limit, noise: 0, recent: 0..0 }
+        Self { row, cell: 0, sampling: Sampling::GREEDY, limit, noise: 0, recent: 0..0, extras: Extras::default() }
     }
 }
 
 /// A flat, ragged batch. It is cleared and refilled, so that steps allocate nothing.
+///
+/// In a step without tokens, the draws name rows of the last step that had some.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Step {
     pub role: Role,
@@ -124,6 +175,8 @@ pub(crate) struct Step {
     pub recent: Vec<Token>,
     /// Ids that no draw takes.
     pub banned: Vec<u32>,
+    pub tweaks: Vec<Tweak>,
+    pub masks: Vec<u32>,
 }
 
 impl Step {
@@ -135,6 +188,8 @@ impl Step {
         self.draws.clear();
         self.recent.clear();
         self.banned.clear();
+        self.tweaks.clear();
+        self.masks.clear();
     }
 
     /// Appends tokens that stand at `position` in the sequence that owns `pages`.

@@ -125,6 +125,9 @@ fn refused_requests_leave_the_engine_usable() {
     assert!(refusal(greedy(&[], 1)).to_string().contains("empty"));
     assert!(refusal(greedy(&[3000], 1)).to_string().contains("no token 3000"));
     assert!(refusal(greedy(&[5], 1).stop("")).to_string().contains("stop string"));
+    assert!(refusal(greedy(&[5], 1).bias(3000, 1.0)).to_string().contains("biased token is 3000"));
+    assert!(refusal(greedy(&[5], 1).logprobs(21)).to_string().contains("from 0 to 20"));
+    assert!(refusal(greedy(&[5], 1).penalties(0.0, 3.0)).to_string().contains("presence"));
     let hot = Sampling { temperature: f32::NAN, ..LIVELY };
     assert!(refusal(greedy(&[5], 1).sampling(hot)).to_string().contains("temperature"));
     assert_eq!(complete(&mut engine, [Request::chat(&[Message::user("hi")]).seed(1).max_tokens(3)])[0].tokens.len(), 3);
@@ -164,5 +167,112 @@ fn tokens_that_the_model_suppresses_are_never_generated() {
         strict[16] += 1;
         let tokens = reply(&strict, on);
         assert!(!tokens.is_empty() && tokens.iter().all(|id| !favourites.contains(id)), "{on:?}");
+    }
+}
+
+#[test]
+fn a_hybrid_resumes_after_an_edit_a_regeneration_or_a_cancellation() {
+    let hybrid = Some(snugfit::synthetic::Hybrid { key_heads: 1, value_heads: 2, experts: 0, used: 0 });
+    let shape = Shape { vocabulary: 3000, layers: 4, hybrid, ..Shape::TINY };
+    let model = Synthetic::new(shape, "Q4_0".parse().unwrap()).model().unwrap();
+    let (system, long) = (Message::system("rule ".repeat(100)), |word: &str| Message::user(word.repeat(40)));
+    let chat = |messages: &[Message]| Request::chat(messages).sampling(LIVELY).seed(3).max_tokens(8);
+    let first = [system.clone(), long("one ")];
+    let second = |word| [&first[..], &[Message::assistant("Yes"), long(word)]].concat();
+    let length = |messages: &[Message]| model.tokenizer().unwrap().encode_chat(messages).unwrap().tokens.len();
+    // Each conversation, and the one that it has in common with the one before.
+    let turns = [
+        (vec![system.clone(), long("zero ")], 0),
+        (first.to_vec(), length(&first[..1])),
+        (second("two "), length(&first)),
+        (second("three "), length(&first)),
+        (second("three "), length(&second("three "))),
+    ];
+    let mut engine = load(&model, On::Cpu, &options(2048, 64, 4));
+    for (messages, shared) in turns {
+        let id = engine.submit(chat(&messages)).unwrap();
+        while !matches!(block_on(engine.next()).unwrap().unwrap(), Event::Text { .. }) {}
+        engine.cancel(id);
+        let [cancelled, warm] = &complete(&mut engine, [chat(&messages)])[..] else { panic!("two requests ran") };
+        assert!(cancelled.cached_tokens + 32 > shared && warm.cached_tokens + 32 > warm.prompt_tokens, "{cancelled:?}");
+        assert_eq!(
+            warm.tokens,
+            complete(&mut load(&model, On::Cpu, &options(2048, 64, 4)), [chat(&messages)])[0].tokens
+        );
+    }
+}
+
+/// The log probabilities that one request reports, its prompt's first.
+fn logprobs(engine: &mut Engine, request: Request) -> Vec<snugfit::Logprobs> {
+    let (id, mut all) = (engine.submit(request).unwrap(), Vec::new());
+    while let Some(event) = block_on(engine.next()).unwrap() {
+        if let Event::Logprobs { request, logprobs, .. } = event {
+            all.extend((request == id).then_some(logprobs));
+        }
+    }
+    all
+}
+
+#[test]
+fn logprobs_follow_the_logits_and_penalties_and_biases_shift_them() {
+    let (model, prompt) = (model(), random_ids(70, 3000, 6));
+    for on in EVERYWHERE {
+        let mut engine = load(&model, on, &options(256, 32, 3));
+        // The prompt is cached, and another request shares the steps.
+        complete(&mut engine, [greedy(&prompt, 1)]);
+        engine.submit(greedy(&[5; 40], 30)).unwrap();
+        let scored = logprobs(&mut engine, greedy(&prompt, 1).prompt_logprobs(20).logprobs(20));
+        assert_eq!(Vec::from_iter(scored[..69].iter().map(|each| each.token)), prompt[1..]);
+        assert_eq!(logprobs(&mut engine, greedy(&prompt, 0).prompt_logprobs(20)), scored[..69]);
+        assert_eq!(scored.len(), 70);
+        for (found, row) in scored.iter().zip(logits(&mut engine, &prompt)) {
+            let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
+            let mut ids = Vec::from_iter(0..3000);
+            ids.sort_by(|&a: &u32, &b| row[b as usize].total_cmp(&row[a as usize]));
+            assert_eq!(Vec::from_iter(found.top.iter().map(|each| each.0)), ids[..20], "{on:?}");
+            for &(id, logprob) in found.top.iter().chain([&(found.token, found.logprob)]) {
+                assert!((row[id as usize] - total - logprob).abs() < 1e-3, "{on:?}");
+            }
+        }
+
+        // Two tokens are lifted above all others, and each step's gap between them is held against an unpenalised one.
+        let lifted = |first, second| greedy(&prompt, 9).bias(700, first).bias(2999, second).logprobs(2);
+        let gap =
+            |each: &snugfit::Logprobs| (each.top[0].1 - each.top[1].1) * if each.token == 700 { 1.0 } else { -1.0 };
+        let plain = logprobs(&mut engine, lifted(100.0, 65.0));
+        let penalised = logprobs(&mut engine, lifted(100.0, 65.0).penalties(0.5, 1.25));
+        for (count, (plain, penalised)) in plain.iter().zip(&penalised).enumerate() {
+            let expected = if count == 0 { 0.0 } else { 0.5 * count as f32 + 1.25 };
+            assert_eq!((plain.token, penalised.token, penalised.top[1].0), (700, 700, 2999));
+            assert!((gap(plain) - gap(penalised) - expected).abs() < 1e-3, "{on:?} at {count}");
+        }
+        assert_eq!(penalised.len(), 9);
+    }
+}
+
+#[cfg(feature = "constrain")]
+#[test]
+fn constrained_and_penalised_replies_are_the_same_alone_and_in_a_crowd() {
+    let (model, pattern) = (model(), snugfit::Constraint::Regex("[a-f]{30}=[0-9]{4}".into()));
+    let request = |seed: u64| {
+        let request = Request::tokens(random_ids(50, 3000, seed)).sampling(LIVELY).seed(seed).max_tokens(60);
+        if seed.is_multiple_of(2) {
+            request.constrain(pattern.clone())
+        } else {
+            request.penalties(1.0, -2.0).bias(900, 9.0)
+        }
+    };
+    for on in EVERYWHERE {
+        let mut engine = load(&model, on, &options(128, 32, 3));
+        let alone = Vec::from_iter((0..5).map(|seed| complete(&mut engine, [request(seed)]).remove(0).tokens));
+        for tokens in alone.iter().step_by(2) {
+            let text = model.tokenizer().unwrap().decode(tokens);
+            let (letters, digits) = text.split_once('=').unwrap();
+            assert!(letters.len() == 30 && letters.bytes().all(|byte| (b'a'..=b'f').contains(&byte)), "{text}");
+            assert!(digits.len() == 4 && digits.parse::<u16>().is_ok(), "{text}");
+        }
+        let crowded = complete(&mut engine, (0..5).map(request));
+        assert_eq!(Vec::from_iter(crowded.into_iter().map(|outcome| outcome.tokens)), alone, "{on:?}");
+        assert_eq!(engine.occupancy().held_pages, 0);
     }
 }

@@ -13,6 +13,8 @@
 const THREADS = 256u;
 const SHORTLIST = 768u;
 const FAR = 0x7f000000u;
+// Beyond this gap, 2^96, lie only the tokens that are ruled out.
+const REACH = 0x6f800000u;
 
 @group(0) @binding(3) var<storage> peaks: array<u32>;
 // Up to four chunks, each [draw, part.stride].
@@ -168,6 +170,57 @@ fn gumbel(noise: u32, id: u32) -> f32 {
     return -log(-select(log(chance), log_one_plus(chance - 1), chance > 0.5));
 }
 
+// The first of a source in order of gap and then id, from those after `last`. For LISTED, it is of the live blocks.
+fn next_likeliest(thread: Thread, source: Source, limit: u32, last: vec2f) -> vec2f {
+    var best = vec2f(-LOWEST);
+    for (var i = thread.index; i < source.count; i += THREADS) {
+        var id = i;
+        var value = bitcast<f32>(peaks[source.draw * BLOCKS + min(i, BLOCKS - 1)]);
+        if source.kind == LISTED {
+            id = min(256 * live_blocks[i / 256] + i % 256, limit - 1);
+            value = logit(source.draw, id);
+        }
+        let each = vec2f(source.largest - value, f32(id));
+        if precedes(last, each) && precedes(each, best) {
+            best = each;
+        }
+    }
+    let gap = -workgroup_max(thread, vec4f(-best.x)).x;
+    return vec2f(gap, -workgroup_max(thread, vec4f(select(LOWEST, -best.y, best.x == gap))).x);
+}
+
+fn precedes(a: vec2f, b: vec2f) -> bool {
+    return a.x < b.x || (a.x == b.x && a.y < b.y);
+}
+
+// Writes log probabilities. The n likeliest tokens lie in the n highest blocks, so a round finds a block, then a token.
+fn score(thread: Thread, index: u32, largest: f32, token: u32) {
+    let draw = batch.draws[index];
+    var own = 0.0;
+    for (var i = thread.index; i < draw.limit; i += THREADS) {
+        own += exp(max(logit(index, i) - largest, -100));
+    }
+    let log_total = log(workgroup_sum(thread, vec4f(own)).x);
+    if thread.index == 0 {
+        results.scores[index].taken = logit(index, min(token, draw.limit - 1)) - largest - log_total;
+    }
+    let block_count = (draw.limit + 255) / 256;
+    var last_block = vec2f(-1);
+    var last_token = vec2f(-1);
+    for (var rank = 0u; rank < draw.top; rank++) {
+        last_block = next_likeliest(thread, Source(PEAKS, block_count, index, largest), draw.limit, last_block);
+        if thread.index == 0 {
+            live_blocks[rank] = u32(min(last_block.y, f32(block_count - 1)));
+        }
+        workgroupBarrier();
+        last_token = next_likeliest(thread, Source(LISTED, 256 * (rank + 1), index, largest), draw.limit, last_token);
+        if thread.index == 0 {
+            results.scores[index].ids[rank] = u32(last_token.y);
+            results.scores[index].top[rank] = -last_token.x - log_total;
+        }
+    }
+}
+
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     let draw = batch.draws[id.x];
@@ -191,6 +244,7 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     if by_count && draw.top_k <= block_count {
         bound = min(bound, select_gap(thread.index, blocks, FAR, 0, draw.top_k, 0));
     }
+    bound = min(bound, REACH);
     let source = gather(thread.index, blocks, draw.limit, bound);
     if by_count {
         bound = select_gap(thread.index, source, bound, 0, draw.top_k, 0);
@@ -211,16 +265,20 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     for (var i = thread.index; i < source.count; i += THREADS) {
         let each = candidate(source, i);
         if each.gap <= bound {
-            let score = select(gumbel(draw.noise, each.id) - bitcast<f32>(each.gap) / draw.temperature, 0, greedy);
-            if score > best || (score == best && each.id < winner) {
-                best = score;
+            let key = select(gumbel(draw.noise, each.id) - bitcast<f32>(each.gap) / draw.temperature, 0, greedy);
+            if key > best || (key == best && each.id < winner) {
+                best = key;
                 winner = each.id;
             }
         }
     }
     let overall = workgroup_max(thread, vec4f(best)).x;
     let lowest_id = -workgroup_max(thread, vec4f(-f32(select(draw.limit, winner, best == overall)))).x;
+    let token = select(draw.given, u32(lowest_id), draw.given == NONE);
     if thread.index == 0 {
-        results.cells[draw.cell] = select(u32(lowest_id), NOT_FINITE, top.y != 0 || u32(lowest_id) >= draw.limit);
+        results.cells[draw.cell] = select(token, NOT_FINITE, top.y != 0 || u32(lowest_id) >= draw.limit);
+    }
+    if draw.top != NONE {
+        score(thread, id.x, top.x, token);
     }
 }

@@ -1,4 +1,4 @@
-// Sampling's first pass, over one chunk of logits: applies the repeat penalty and the bans, and finds the peak of
+// Sampling's first pass, over one chunk of logits: applies penalties, biases, bans and masks, and finds the peak of
 // each block of 256, which lets `sample` pass over nearly all of them.
 
 #import lib/step
@@ -7,12 +7,39 @@
 #import lib/math
 
 const THREADS = 64u;
+// Far below any logit, and yet with a gap that the sampler can take.
+const RULED_OUT = -1e30;
 
 @group(0) @binding(4) var<storage, read_write> logits: array<vec4f>;
 // [draw, block]. A block that holds NaN or infinity gets the bits NOT_FINITE.
 @group(0) @binding(6) var<storage, read_write> peaks: array<u32>;
 
 var<workgroup> recent: array<u32, THREADS>;
+
+// What the biases and the frequency and presence penalties add to the logits of four consecutive ids.
+fn offsets(draw: Draw, ids: vec4u) -> vec4f {
+    var first = 0u;
+    for (var end = draw.tweak_count; first < end;) {
+        let middle = (first + end) / 2;
+        if (batch.words[draw.tweaks_at + 2 * middle] >> 10) < ids.x {
+            first = middle + 1;
+        } else {
+            end = middle;
+        }
+    }
+    var counts = vec4u(0);
+    var biases = vec4f(0);
+    for (var i = first; i < min(first + 4, draw.tweak_count); i++) {
+        let word = batch.words[draw.tweaks_at + 2 * i];
+        let own = ids == vec4u(word >> 10);
+        counts = select(counts, vec4u(word & 1023), own);
+        biases = select(biases, vec4f(bitcast<f32>(batch.words[draw.tweaks_at + 2 * i + 1])), own);
+    }
+    for (var i = 0u; i < draw.uncounted_count; i++) {
+        counts += vec4u(ids == vec4u(resolve(batch.words[draw.uncounted_at + i])));
+    }
+    return biases - select(vec4f(0), fma(vec4f(counts), vec4f(draw.frequency), vec4f(draw.presence)), counts > vec4u(0));
+}
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
@@ -34,11 +61,18 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
         let penalised = select(values * draw.repeat_penalty, values / draw.repeat_penalty, values > vec4f(0));
         values = select(values, penalised, seen);
     }
-    // Far below any logit, and yet with a gap that the sampler can take.
-    for (var i = 0u; i < batch.banned_count; i++) {
-        values = select(values, vec4f(-1e30), ids == vec4u(batch.words[batch.banned_at + i]));
+    let tweaked = draw.tweak_count + draw.uncounted_count != 0;
+    if tweaked {
+        values += offsets(draw, ids);
     }
-    if draw.recent_count + batch.banned_count != 0 {
+    if draw.mask_at != NONE && real.x {
+        let bits = vec4u(batch.words[draw.mask_at + ids.x / 32]) >> (ids % 32);
+        values = select(values, vec4f(RULED_OUT), (bits & vec4u(1)) == vec4u(0));
+    }
+    for (var i = 0u; i < batch.banned_count; i++) {
+        values = select(values, vec4f(RULED_OUT), ids == vec4u(batch.words[batch.banned_at + i]));
+    }
+    if draw.recent_count + batch.banned_count != 0 || tweaked || draw.mask_at != NONE {
         logits[at] = values;
     }
 

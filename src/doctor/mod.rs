@@ -222,6 +222,14 @@ impl Trial {
             Look::Draws => {
                 let differs = |cell: u32| f32::from(cells[cell as usize] != self.cpu.drawn(cell));
                 self.errors.extend(step.draws.iter().map(|draw| differs(draw.cell)));
+                for ((draw, found), expected) in step.draws.iter().zip(&self.gpu.scores).zip(&self.cpu.scores) {
+                    let Some(count) = draw.extras.top.map(|count| count as usize) else { continue };
+                    let near = |a: &f32, b: &f32| (a - b).abs() <= 1e-3 * b.abs().max(1.0);
+                    let agree = near(&found.taken, &expected.taken)
+                        && found.ids[..count] == expected.ids[..count]
+                        && found.top[..count].iter().zip(&expected.top).all(|(a, b)| near(a, b));
+                    self.errors.push(f32::from(!agree));
+                }
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::graphs::{Bench, INPUTS};
 use super::subject::BATCH;
-use crate::step::{Draw, PAGE, Role, Sampling, Slots, Step, Token, WIDTH};
+use crate::step::{Draw, Extras, MAX_TOP, PAGE, Role, Sampling, Slots, Step, Token, Tweak, WIDTH};
 
 impl Bench {
     /// A step of random tokens at these positions, of sequences with these pages.
@@ -73,10 +73,35 @@ impl Bench {
                 }
                 let (limit, noise) = ((vocabulary - 9 * (row % 2)) as u32, rng.u32(..));
                 let recent = first..step.recent.len();
-                step.draws.push(Draw { row, cell: cells + row as u32, sampling, limit, noise, recent });
+                let extras = if index % 4 == 2 { self.extras(&mut step, limit, earlier) } else { Extras::default() };
+                step.draws.push(Draw { row, cell: cells + row as u32, sampling, limit, noise, recent, extras });
             }
             step
         });
         steps.collect()
+    }
+
+    /// Tweaks, a mask and scores for a draw. `earlier` is a cell that has been drawn into.
+    fn extras(&mut self, step: &mut Step, limit: u32, earlier: u32) -> Extras {
+        let rng = &mut self.rng;
+        let starts = (step.tweaks.len(), step.recent.len(), step.masks.len());
+        let tweak = |id| Tweak { id, count: rng.u32(..4), bias: 20.0 * rng.f32() - 10.0 };
+        step.tweaks.extend((0..limit.min(900)).filter(|id| id % 7 < 5).map(tweak));
+        step.recent.extend([Token::Drawn(earlier); 2]);
+        // No mask, a wide one, and one that leaves only a few tokens.
+        match rng.u8(..3) {
+            0 => {}
+            1 => step.masks.extend((0..limit.div_ceil(32)).map(|_| rng.u32(..))),
+            _ => step.masks.extend((0..limit.div_ceil(32)).map(|word| if word == 8 { 0xf1 } else { 0 })),
+        }
+        Extras {
+            tweaks: starts.0..step.tweaks.len(),
+            uncounted: starts.1..step.recent.len(),
+            frequency: 0.7,
+            presence: 1.5,
+            mask: starts.2..step.masks.len(),
+            given: (rng.u8(..4) == 0).then_some(256),
+            top: Some(rng.u32(..=MAX_TOP as u32)),
+        }
     }
 }

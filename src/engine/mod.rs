@@ -2,6 +2,7 @@
 
 mod direct;
 mod embed;
+mod intake;
 mod load;
 mod request;
 
@@ -10,26 +11,30 @@ use std::sync::Arc;
 
 pub use self::embed::EmbedOptions;
 use self::embed::Embedder;
+pub use self::intake::{Intake, Prepared};
 use self::load::Origin;
 pub use self::load::Progress;
-use self::request::Input;
-pub use self::request::{Event, Finish, Outcome, Request};
+pub use self::request::{Event, Finish, Logprobs, Outcome, Request};
 use crate::error::{Error, Result};
 use crate::exec::Executor;
 use crate::model::Model;
 use crate::plan::{Report, Sizes};
-use crate::session::{RequestId, Scheduler, Sequence, Share};
+use crate::session::{Occupancy, RequestId, Scheduler, Sequence, Share};
 use crate::step::{CELLS, IN_FLIGHT, Sampling, Step};
-use crate::text::{Encoding, Mode, Piece, Reply, Tokenizer};
+use crate::text::{Guide, Piece, Reply, Tokenizer};
 
 /// A request under way.
 struct Active {
     reply: Reply,
+    guide: Option<Guide>,
     outcome: Outcome,
     /// Tokens after which it ends, for the reason that `outcome` starts with.
     most: usize,
     /// Prompt tokens that have been reported as read.
     read: usize,
+    /// How many of the likeliest tokens go with the scores of its reply and of its prompt, if it wants those.
+    top: Option<u32>,
+    prompt_top: Option<u32>,
 }
 
 /// A model, loaded on a device. It holds all the memory that it will ever need.
@@ -96,40 +101,46 @@ impl Engine {
 
     /// Queues a request. Its work happens in [`Engine::next`]. A refused request leaves the engine as it was.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        self.submit_prepared(self.intake()?.prepare(request)?)
+    }
+
+    /// What prepares this engine's requests on other threads.
+    ///
+    /// # Errors
+    /// If the model only embeds, or has no usable tokenizer.
+    pub fn intake(&self) -> Result<Intake> {
         self.require_causal()?;
         let tokenizer = self.tokenizer.clone().map_err(Error::Unsupported)?;
-        let sampling = request.sampling.unwrap_or(self.sampling);
-        sampling.check()?;
-        request.check_stops()?;
-        let (prompt, mode) = match request.input {
-            Input::Tokens(ids) => (ids, Mode::Raw),
-            Input::Text(text) => (tokenizer.encode(&text, Encoding { bos: true, special: false })?, Mode::Raw),
-            Input::Chat(messages, options) => {
-                let prompt = tokenizer.encode_chat_with(&messages, &options)?;
-                (prompt.tokens, Mode::Chat { thinking: prompt.thinking })
-            }
-        };
-        self.check_ids(&prompt)?;
-        let context = self.sizes.context;
-        if prompt.len() >= context {
-            return Err(Error::PromptTooLong { prompt: prompt.len(), context });
-        }
-        let (most, finish) = match request.max_tokens {
-            Some(count) if count <= context - prompt.len() => (count, Finish::Length),
-            _ => (context - prompt.len(), Finish::Context),
-        };
+        Ok(Intake { tokenizer, sampling: self.sampling, vocabulary: self.vocabulary, context: self.sizes.context })
+    }
 
+    /// [`Engine::submit`], for a request that [`Intake::prepare`] has worked on.
+    ///
+    /// # Errors
+    /// If it was prepared for an engine with another model or context.
+    pub fn submit_prepared(&mut self, prepared: Prepared) -> Result<RequestId> {
+        let (Prepared { intake, prompt, boundary, drawing, active }, own) = (prepared, self.intake()?);
+        if !Arc::ptr_eq(&intake.tokenizer, &own.tokenizer) || intake.context != own.context {
+            return Err(Error::Invalid("the request was prepared for another engine\n  use this one's intake".into()));
+        }
         self.free_if_failed();
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
-        self.scheduler.add(Sequence::new(id, &prompt, prompt.len() + most, sampling, seed));
-        let outcome = Outcome { finish, prompt_tokens: prompt.len(), cached_tokens: 0, tokens: Vec::new() };
-        self.active.insert(id, Active { reply: Reply::new(tokenizer, &request.stops, mode), outcome, most, read: 0 });
-        if most == 0 {
+        // A prompt that is only scored still gets a draw, which tells that its scores are all there.
+        let draws = active.most.max(usize::from(active.prompt_top.is_some()));
+        let mut sequence = Sequence::new(id, &prompt, prompt.len() + draws, drawing);
+        sequence.boundary = boundary;
+        self.scheduler.add(sequence);
+        self.active.insert(id, active);
+        if draws == 0 {
             self.finish(id, None);
         }
         Ok(id)
+    }
+
+    /// How many requests run and wait, and how much of the cache they hold.
+    pub fn occupancy(&self) -> Occupancy {
+        self.scheduler.occupancy()
     }
 
     fn require_causal(&self) -> Result<()> {
@@ -137,14 +148,7 @@ impl Engine {
     }
 
     fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
-            _ if ids.is_empty() => Err(Error::Invalid("the prompt is empty\n  give some text to continue".into())),
-            None => Ok(()),
-            Some(id) => Err(Error::Invalid(format!(
-                "the model has no token {id}\n  its ids run from 0 to {}",
-                self.vocabulary - 1
-            ))),
-        }
+        check_ids(ids, self.vocabulary)
     }
 
     /// Ends a request now; its last event is [`Event::Done`]. What it computed stays cached.
@@ -158,16 +162,30 @@ impl Engine {
     /// If the device failed, the next request loads the model again.
     pub async fn next(&mut self) -> Result<Option<Event>> {
         while self.events.is_empty() && !self.active.is_empty() {
-            if let Err(error) = self.advance().await {
-                self.active.clear();
-                self.events.retain(|event| matches!(event, Event::Done { .. }));
-                // The first error is the one worth reporting.
-                _ = self.settle().await;
-                self.free_if_failed();
-                return Err(error);
-            }
+            self.work().await?;
         }
-        Ok(self.events.pop_front())
+        Ok(self.poll())
+    }
+
+    /// Works for one step, whether or not that yields an event, so that the caller can submit or cancel between any
+    /// two. Its errors are those of [`Engine::next`].
+    pub async fn work(&mut self) -> Result<()> {
+        if !self.active.is_empty()
+            && let Err(error) = self.advance().await
+        {
+            self.active.clear();
+            self.events.retain(|event| matches!(event, Event::Done { .. }));
+            // The first error is the one worth reporting.
+            _ = self.settle().await;
+            self.free_if_failed();
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    /// The oldest event that is ready, without any work.
+    pub fn poll(&mut self) -> Option<Event> {
+        self.events.pop_front()
     }
 
     /// Keeps the device busy, and takes in the oldest step's results.
@@ -222,14 +240,31 @@ impl Engine {
             self.events.push_back(Event::Prompt { request, done: active.read, total });
         }
         let Some(token) = share.cell.map(|cell| cells[cell as usize]) else { return };
-        self.scheduler.accept(share, token);
+        let in_prompt = share.fed < total;
+        if !in_prompt && active.most == 0 {
+            return self.finish(request, None);
+        }
+        if let Some(count) = if in_prompt { active.prompt_top } else { active.top } {
+            let logprobs = Logprobs::new(token, &self.executor.scores()[share.draw], count as usize);
+            self.events.push_back(Event::Logprobs { request, in_prompt, logprobs });
+        }
+        if in_prompt {
+            return;
+        }
         active.outcome.tokens.push(token);
-        if tokenizer.is_stop(token)
-            || active.reply.push(token, &mut |piece| self.events.push_back(event(request, piece)))
-        {
-            self.finish(request, Some(Finish::Stop));
-        } else if active.outcome.tokens.len() == active.most {
-            self.finish(request, None);
+        active.outcome.reasoning_tokens += usize::from(active.reply.is_reasoning());
+        let stops = tokenizer.is_stop(token)
+            || active.reply.push(token, &mut |piece| self.events.push_back(event(request, piece)));
+        let ends = stops || active.outcome.tokens.len() == active.most;
+        match active.guide.as_mut().filter(|_| !ends).map(|guide| guide.advance(Some(token))).transpose() {
+            Ok(mask) => self.scheduler.accept(share, token, mask),
+            Err(error) => {
+                active.outcome.failure = Some(error.to_string());
+                return self.finish(request, Some(Finish::Failed));
+            }
+        }
+        if ends {
+            self.finish(request, stops.then_some(Finish::Stop));
         }
     }
 
@@ -238,7 +273,11 @@ impl Engine {
         let Some(Active { mut reply, mut outcome, .. }) = self.active.remove(&request) else { return };
         self.scheduler.remove(request);
         reply.finish(&mut |piece| self.events.push_back(event(request, piece)));
-        outcome.finish = reason.unwrap_or(outcome.finish);
+        outcome.finish = match reason.unwrap_or(outcome.finish) {
+            Finish::Stop if reply.has_called => Finish::ToolCalls,
+            finish => finish,
+        };
+        outcome.stop = reply.stop;
         self.events.push_back(Event::Done { request, outcome });
     }
 }
@@ -247,5 +286,15 @@ fn event(request: RequestId, piece: Piece) -> Event {
     match piece {
         Piece::Text(text) => Event::Text { request, text },
         Piece::Reasoning(text) => Event::Reasoning { request, text },
+        Piece::Call(call) => Event::ToolCall { request, call },
+    }
+}
+
+/// Checks that there are some `ids`, all below `limit`.
+fn check_ids(ids: &[u32], limit: usize) -> Result<()> {
+    match ids.iter().find(|&&id| id as usize >= limit) {
+        _ if ids.is_empty() => Err(Error::Invalid("the prompt is empty\n  give some text to continue".into())),
+        None => Ok(()),
+        Some(id) => Err(Error::Invalid(format!("the model has no token {id}\n  its ids run from 0 to {}", limit - 1))),
     }
 }

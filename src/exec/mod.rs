@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::error::{Error, Result};
 use crate::plan::Plan;
-use crate::step::{CELLS, Step};
+use crate::step::{CELLS, Scores, Step};
 use crate::weights::Weights;
 
 /// A loaded model on some device. Steps are submitted, and later collected in the same order.
@@ -70,6 +70,15 @@ impl Executor {
             Self::Gpu(gpu) => gpu.collect().await,
             Self::Cpu(cpu) => Ok(std::array::from_fn(|cell| cpu.drawn(cell as u32))),
             Self::Lost => Err(lost()),
+        }
+    }
+
+    /// For each draw of the step that was collected last, its scores if it asked for them.
+    pub(crate) fn scores(&self) -> &[Scores] {
+        match self {
+            Self::Gpu(gpu) => &gpu.scores,
+            Self::Cpu(cpu) => &cpu.scores,
+            Self::Lost => &[],
         }
     }
 

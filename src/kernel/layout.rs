@@ -2,12 +2,17 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::step::{CELLS, MAX_BANNED, RECENT, Step, Token, WIDTH};
+use crate::step::{CELLS, COUNTED, MAX_BANNED, MAX_BIASED, RECENT, Scores, Step, Token, WIDTH};
 
 /// Marks a token as the index of a cell.
 const DRAWN: u32 = 1 << 31;
 /// Stands in a cell when the logits held NaN or infinity.
 pub(crate) const NOT_FINITE: u32 = u32::MAX;
+/// Stands for what a draw does without.
+const NONE: u32 = u32::MAX;
+/// The bits that a tweak's count takes below its id. A vocabulary needs no more than the rest.
+const COUNT_BITS: u32 = 10;
+const _: () = assert!(COUNTED < 1 << COUNT_BITS);
 
 /// The share of an op that one dispatch covers.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -50,6 +55,15 @@ pub(super) struct Draw {
     pub repeat_penalty: f32,
     pub recent_at: u32,
     pub recent_count: u32,
+    pub tweaks_at: u32,
+    pub tweak_count: u32,
+    pub uncounted_at: u32,
+    pub uncounted_count: u32,
+    pub frequency: f32,
+    pub presence: f32,
+    pub mask_at: u32,
+    pub given: u32,
+    pub top: u32,
 }
 
 /// The fixed start of the batch; its words follow.
@@ -72,11 +86,15 @@ pub(super) struct Batch {
 pub(crate) struct Results {
     pub proof: u32,
     pub cells: [u32; CELLS],
+    /// For each of the step's draws that asked.
+    pub scores: [Scores; WIDTH],
 }
 
-/// Room for any step of at most `tokens` tokens, whose page lists have `pages` entries in all.
-pub(crate) fn batch_bytes(tokens: usize, pages: usize) -> u64 {
-    size_of::<Batch>() as u64 + 4 * (8 * tokens + pages + WIDTH * RECENT + MAX_BANNED) as u64
+/// Room for any step of at most so many `tokens` and `draws`, whose page lists have `pages` entries in all.
+pub(crate) fn batch_bytes(tokens: usize, pages: usize, draws: usize, vocabulary: usize) -> u64 {
+    let each_draw = RECENT + 2 * vocabulary.min(COUNTED + MAX_BIASED) + vocabulary.div_ceil(32);
+    // The tokens that penalties have yet to count each lie in a cell of their own.
+    size_of::<Batch>() as u64 + 4 * (8 * tokens + pages + draws * each_draw + CELLS + MAX_BANNED) as u64
 }
 
 /// Replaces `out` with the step as kernels read it.
@@ -84,8 +102,12 @@ pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
     let runs_at = 4 * step.tokens.len();
     let pages_at = runs_at + 4 * step.runs.len();
     let recent_at = pages_at + step.pages.len();
+    let banned_at = recent_at + step.recent.len();
+    let tweaks_at = banned_at + step.banned.len();
+    let masks_at = tweaks_at + 2 * step.tweaks.len();
     let mut draws = [Draw::default(); WIDTH];
     for (out, draw) in draws.iter_mut().zip(&step.draws) {
+        let extras = &draw.extras;
         *out = Draw {
             row: draw.row as u32,
             cell: draw.cell,
@@ -98,6 +120,15 @@ pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
             repeat_penalty: draw.sampling.repeat_penalty,
             recent_at: (recent_at + draw.recent.start) as u32,
             recent_count: draw.recent.len() as u32,
+            tweaks_at: (tweaks_at + 2 * extras.tweaks.start) as u32,
+            tweak_count: extras.tweaks.len() as u32,
+            uncounted_at: (recent_at + extras.uncounted.start) as u32,
+            uncounted_count: extras.uncounted.len() as u32,
+            frequency: extras.frequency,
+            presence: extras.presence,
+            mask_at: if extras.mask.is_empty() { NONE } else { (masks_at + extras.mask.start) as u32 },
+            given: extras.given.unwrap_or(NONE),
+            top: extras.top.unwrap_or(NONE),
         };
     }
     let (token_count, draw_count) = (step.tokens.len() as u32, step.draws.len() as u32);
@@ -107,7 +138,7 @@ pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
         token_count,
         draw_count,
         runs_at: runs_at as u32,
-        banned_at: (recent_at + step.recent.len()) as u32,
+        banned_at: banned_at as u32,
         banned_count: step.banned.len() as u32,
         draws,
     }]));
@@ -130,4 +161,6 @@ pub(crate) fn write_batch(step: &Step, serial: u32, out: &mut Vec<u32>) {
     out.extend(&step.pages);
     out.extend(step.recent.iter().map(word));
     out.extend(&step.banned);
+    out.extend(step.tweaks.iter().flat_map(|tweak| [tweak.id << COUNT_BITS | tweak.count, tweak.bias.to_bits()]));
+    out.extend(&step.masks);
 }

@@ -94,10 +94,12 @@ fn structs_lie_as_the_shaders_see_them() {
         fields!(Part: first count stride first_page pages first_key end_key resume
  first_expert experts input_at gate_at scalar scale cap)
     );
-    assert_eq!(members("Results"), fields!(Results: proof cells));
+    assert_eq!(members("Results"), fields!(Results: proof cells scores));
+    assert_eq!(members("Scores"), fields!(crate::step::Scores: taken ids top));
     assert_eq!(
         members("Draw"),
-        fields!(Draw: row cell limit noise temperature top_k top_p min_p repeat_penalty recent_at recent_count)
+        fields!(Draw: row cell limit noise temperature top_k top_p min_p repeat_penalty recent_at recent_count
+ tweaks_at tweak_count uncounted_at uncounted_count frequency presence mask_at given top)
     );
     let mut batch = fields!(Batch: serial token_count draw_count runs_at banned_at banned_count draws);
     batch.push(("words".into(), size_of::<Batch>()));

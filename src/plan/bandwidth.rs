@@ -22,7 +22,7 @@ pub(crate) fn bandwidth_layout(profile: &Profile) -> Result<Layout> {
     let stretches: Vec<_> =
         (0..(sweep / bytes).max(1)).map(|_| memory.whole(Purpose::Cache, "stretch", bytes)).collect();
 
-    let staging = place_staging(&mut memory, Sizes::default(), 1024)?;
+    let staging = place_staging(&mut memory, Sizes::default(), 0, 1024)?;
     let (results, part) = (Binding(2, Access::Update, staging.results), Part::default());
     let bindings = vec![Binding(1, Access::Read, staging.batch), results];
     let stamp = Dispatch { kernel: 0, part, bindings, grid: [Axis::ONE; 3], cost: Cost::default() };

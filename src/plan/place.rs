@@ -78,7 +78,7 @@ pub(super) fn place(graph: &Graph, memory: &mut Memory, target: Target, sizes: S
     let buffers: Vec<Slice> = widths.iter().map(|width| scratch("activations", 4 * width * sizes.batch)).collect();
     let values = registers.iter().map(|&register| buffers[register]).collect();
     let (splits, scratch) = place_scratch(graph, memory, target, sizes, &ops)?;
-    let staging = place_staging(memory, sizes, logits[0].slice.size)?;
+    let staging = place_staging(memory, sizes, graph.vocabulary(), logits[0].slice.size)?;
     Ok(Placement { sizes, ops, head, vectors, pools, states, splits, values, scratch, logit_rows, logits, staging })
 }
 
@@ -249,7 +249,7 @@ fn place_scratch(
     Ok((splits, scratch))
 }
 
-pub(super) fn place_staging(memory: &mut Memory, sizes: Sizes, logit_bytes: u64) -> Result<Staging> {
+pub(super) fn place_staging(memory: &mut Memory, sizes: Sizes, vocabulary: usize, logit_bytes: u64) -> Result<Staging> {
     // The least that an upload can be cut into: the tiles of one band of rows, or a whole vector.
     let least = memory.contents.iter().map(|(slice, content)| match content {
         Content::Tiles { format, cols, sources } => (TILING.tile_bytes(*format, *cols) * sources[0].stride) as u64,
@@ -258,7 +258,8 @@ pub(super) fn place_staging(memory: &mut Memory, sizes: Sizes, logit_bytes: u64)
     let ring = RING.0.min(total(&memory.buffers, &[Purpose::Weights]).max(1 << 20)).min(memory.max_buffer);
     let ring = ring.max(least.max().unwrap_or(0));
     let lists = if sizes.seat_pages > 0 { 2 } else { 1 };
-    let (batch, results) = (batch_bytes(sizes.batch, lists * sizes.pages), size_of::<Results>() as u64);
+    let batch = batch_bytes(sizes.batch, lists * sizes.pages, sizes.width, vocabulary);
+    let results = size_of::<Results>() as u64;
     memory.how_many(batch, "a step's list of tokens and pages")?;
     let frame =
         |_| (memory.whole(Purpose::Upload, "batch", batch), memory.whole(Purpose::Readback, "results", results));

@@ -3,6 +3,7 @@
 //! A full pool is never a failure. A new sequence waits; a growing one takes the pages of the youngest, whose tokens
 //! are recomputed later, each by the kernels of its own role, so that its reply stays the same.
 
+mod drawing;
 mod pages;
 mod seat;
 #[cfg(test)]
@@ -10,15 +11,36 @@ mod tests;
 
 use std::collections::VecDeque;
 
+pub(crate) use self::drawing::Drawing;
 use self::pages::{Holding, Pages};
 use self::seat::Seat;
 pub(crate) use self::seat::lend_seat;
 use crate::plan::Sizes;
-use crate::step::{CELLS, CHUNK, Draw, PAGE, RECENT, Role, Sampling, Step, Token, mix};
+use crate::step::{CELLS, CHUNK, Draw, PAGE, Role, Step, Token};
 
 /// Tells one request's events from another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub(crate) u64);
+
+impl From<RequestId> for u64 {
+    fn from(id: RequestId) -> Self {
+        id.0
+    }
+}
+
+/// How busy an engine is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Occupancy {
+    /// Requests that are being computed.
+    pub running: usize,
+    /// Requests that wait for a slot or for pages.
+    pub waiting: usize,
+    /// Pages of 64 tokens in the KV cache.
+    pub pages: usize,
+    /// Those that running requests hold. The others are free, or keep a prefix until they are needed.
+    pub held_pages: usize,
+}
 
 /// A prompt, and the tokens generated after it.
 pub(crate) struct Sequence {
@@ -26,19 +48,33 @@ pub(crate) struct Sequence {
     /// Ends with the tokens that are drawn and not yet read back.
     tokens: Vec<Token>,
     prompt: usize,
+    /// Where the prompt's last message starts, or zero. An edit of that message resumes there.
+    pub boundary: usize,
     /// The length at which nothing more is drawn.
     end: usize,
     /// Tokens that have been submitted.
     fed: usize,
     holding: Holding,
-    sampling: Sampling,
-    seed: u64,
+    drawing: Drawing,
+    /// The prompt's tokens up to here need no more scores.
+    scored: usize,
 }
 
 impl Sequence {
-    pub(crate) fn new(id: RequestId, prompt: &[u32], end: usize, sampling: Sampling, seed: u64) -> Self {
+    pub(crate) fn new(id: RequestId, prompt: &[u32], end: usize, drawing: Drawing) -> Self {
         let tokens = prompt.iter().copied().map(Token::Known).collect();
-        Self { id, tokens, prompt: prompt.len(), end, fed: 0, holding: Holding::default(), sampling, seed }
+        let scored = if drawing.prompt_top.is_some() { 1 } else { prompt.len() };
+        Self {
+            id,
+            tokens,
+            prompt: prompt.len(),
+            boundary: 0,
+            end,
+            fed: 0,
+            holding: Holding::default(),
+            drawing,
+            scored,
+        }
     }
 
     fn known(&self, count: usize) -> impl Iterator<Item = u32> + Clone {
@@ -49,16 +85,24 @@ impl Sequence {
     fn ready(&self) -> Option<(Role, usize)> {
         match self.tokens.len() {
             length if length >= self.end => None,
+            // The next mask depends on the token that is still on the device.
+            length if self.drawing.mask.is_some() && matches!(self.tokens[length - 1], Token::Drawn(_)) => None,
             _ if self.fed < self.prompt => Some((Role::Prefill, self.prompt)),
             length => Some((Role::Decode, length)),
         }
     }
 
+    /// Where it leaves checkpoints, in order. Only the slots of other seats can keep more than the last.
+    fn checkpoints(&self, sizes: Sizes) -> [usize; 2] {
+        let (last, keeps_more) = (Seat::checkpoint_for(self.prompt), sizes.parallel > 1 && sizes.seat_pages == 0);
+        [if keeps_more { last.min(self.boundary / CHUNK * CHUNK) } else { last }, last]
+    }
+
     /// Where its next run ends, if it has one for a step of this role with room for so many tokens.
     fn next_run(&self, role: Role, room: usize, sizes: Sizes) -> Option<usize> {
         let (_, mut end) = self.ready().filter(|ready| ready.0 == role)?;
-        if role == Role::Prefill && !sizes.rewinds() && self.fed < Seat::checkpoint_for(self.prompt) {
-            end = Seat::checkpoint_for(self.prompt);
+        if role == Role::Prefill && !sizes.rewinds() {
+            end = self.checkpoints(sizes).into_iter().find(|&position| position > self.fed).unwrap_or(end);
         }
         if end > self.fed + room {
             // A recurrence is cut only between its chunks, so that its sums do not depend on the crowd.
@@ -75,8 +119,18 @@ pub(crate) struct Share {
     pub id: RequestId,
     /// The sequence's tokens that are computed after this step.
     pub fed: usize,
-    /// The cell that holds its next token.
+    /// The cell that holds its next token: a drawn one, or one of a prompt that is being scored.
     pub cell: Option<u32>,
+    /// Which of the step's draws that is.
+    pub draw: usize,
+}
+
+/// A row of the last step with tokens, which has yet to be drawn from.
+struct Owed {
+    id: RequestId,
+    row: usize,
+    /// The position of the token that follows it.
+    position: usize,
 }
 
 pub(crate) struct Scheduler {
@@ -91,12 +145,19 @@ pub(crate) struct Scheduler {
     /// Where the next step starts its round of the running sequences.
     turn: usize,
     next_cell: u32,
+    /// Scoring a prompt takes more draws than a step has, so steps of draws alone follow it.
+    owed: VecDeque<Owed>,
 }
 
 impl Scheduler {
     pub(crate) fn new(sizes: Sizes, limit: u32) -> Self {
-        let (pages, running, waiting) = (Pages::new(sizes), Vec::new(), VecDeque::new());
-        Self { sizes, limit, pages, running, waiting, last_role: Role::Decode, turn: 0, next_cell: 0 }
+        let (pages, running, waiting, owed) = (Pages::new(sizes), Vec::new(), VecDeque::new(), VecDeque::new());
+        Self { sizes, limit, pages, running, waiting, last_role: Role::Decode, turn: 0, next_cell: 0, owed }
+    }
+
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        let (pages, held) = (self.sizes.pages, self.sizes.pages - self.pages.available());
+        Occupancy { running: self.running.len(), waiting: self.waiting.len(), pages, held_pages: held }
     }
 
     /// Forgets every sequence, and what the pages hold.
@@ -111,18 +172,21 @@ impl Scheduler {
     /// Ends a sequence. Steps in flight may still write to its pages, but before any later step does.
     pub(crate) fn remove(&mut self, id: RequestId) {
         self.waiting.retain(|sequence| sequence.id != id);
+        self.owed.retain(|owed| owed.id != id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
             let sequence = self.running.remove(index);
             self.pages.retire(sequence.known(sequence.fed).collect(), sequence.holding);
         }
     }
 
-    /// Records a token that was read back: the one that follows the sequence's first `fed`.
-    pub(crate) fn accept(&mut self, share: Share, token: u32) {
+    /// Records a token that was read back: the one that follows the sequence's first `fed`. A constrained
+    /// sequence gets the `mask` for the token after it.
+    pub(crate) fn accept(&mut self, share: Share, token: u32, mask: Option<Vec<u32>>) {
         if let Some(sequence) =
             self.running.iter_mut().chain(&mut self.waiting).find(|sequence| sequence.id == share.id)
         {
             sequence.tokens[share.fed] = Token::Known(token);
+            sequence.drawing.mask = mask;
         }
     }
 
@@ -134,6 +198,10 @@ impl Scheduler {
         shares: &mut Vec<Share>,
         on_reuse: impl FnMut(RequestId, usize),
     ) -> bool {
+        if !self.owed.is_empty() {
+            self.pay(step, shares);
+            return true;
+        }
         self.make_room();
         self.admit(on_reuse);
         let wants =
@@ -178,8 +246,8 @@ impl Scheduler {
             && let Some(mut sequence) =
                 self.waiting.pop_front_if(|sequence| sequence.tokens.len().div_ceil(PAGE) <= self.pages.available())
         {
-            // The last token of the prompt is always computed, for its logits.
-            (sequence.fed, sequence.holding) = self.pages.resume(sequence.known(sequence.prompt - 1));
+            // A token whose logits are wanted is always computed.
+            (sequence.fed, sequence.holding) = self.pages.resume(sequence.known(sequence.scored - 1));
             self.pages.grow(&mut sequence.holding.pages, sequence.tokens.len());
             on_reuse(sequence.id, sequence.fed);
             self.running.push(sequence);
@@ -190,32 +258,52 @@ impl Scheduler {
     fn feed(&mut self, index: usize, end: usize, step: &mut Step) -> Share {
         let sequence = &mut self.running[index];
         step.push_run(sequence.tokens[sequence.fed..end].iter().copied(), sequence.fed, &sequence.holding.pages);
+        let at_checkpoint = sequence.checkpoints(self.sizes).contains(&sequence.fed);
         if let Some(seat) = &mut sequence.holding.seat {
-            if sequence.fed == Seat::checkpoint_for(sequence.prompt) && sequence.fed > seat.checkpoint {
-                seat.keep(sequence.fed, self.sizes);
+            if at_checkpoint && sequence.fed > seat.checkpoint {
+                seat.keep(sequence.fed, self.sizes, &mut self.pages.slots);
             }
             seat.serve(sequence.fed..end, step, self.sizes);
         }
-        sequence.fed = end;
-        if end < sequence.tokens.len() {
-            return Share { id: sequence.id, fed: end, cell: None };
+        let (id, start, rows) = (sequence.id, std::mem::replace(&mut sequence.fed, end), step.tokens.len());
+        let draws = end == sequence.tokens.len();
+        if sequence.scored < sequence.prompt {
+            // The first token of the reply waits too, so that it follows the prompt's scores.
+            let positions = sequence.scored.max(start + 1)..(end + 1).min(sequence.prompt + usize::from(draws));
+            sequence.scored = sequence.scored.max(positions.end.min(sequence.prompt));
+            self.owed.extend(positions.map(|position| Owed { id, row: rows - 1 - (end - position), position }));
+        } else if draws {
+            return self.draw(index, rows - 1, end, step);
         }
+        Share { id, fed: end, cell: None, draw: 0 }
+    }
+
+    /// Fills a step with draws that are owed.
+    fn pay(&mut self, step: &mut Step, shares: &mut Vec<Share>) {
+        step.reset(Role::Decode);
+        shares.clear();
+        while step.draws.len() < self.sizes.width
+            && let Some(Owed { id, row, position }) = self.owed.pop_front()
+        {
+            let index = self.running.iter().position(|sequence| sequence.id == id);
+            shares.extend(index.map(|index| self.draw(index, row, position, step)));
+        }
+    }
+
+    /// Adds the draw, from a row of logits, of a running sequence's token at `position`.
+    fn draw(&mut self, index: usize, row: usize, position: usize, step: &mut Step) -> Share {
+        let sequence = &mut self.running[index];
         // Cells go round, and there are more than all the steps in flight can draw.
         let cell = self.next_cell;
         self.next_cell = (cell + 1) % CELLS as u32;
-        let first_recent = step.recent.len();
-        if sequence.sampling.repeat_penalty != 1.0 {
-            step.recent.extend(&sequence.tokens[end.saturating_sub(RECENT)..]);
+        let mut draw = Draw { cell, ..Draw::greedy(row, self.limit) };
+        if let Some(&Token::Known(given)) = sequence.tokens.get(position) {
+            (draw.extras.given, draw.extras.top) = (Some(given), sequence.drawing.prompt_top);
+        } else {
+            sequence.drawing.describe(&sequence.tokens, sequence.prompt, &mut draw, step);
+            sequence.tokens.push(Token::Drawn(cell));
         }
-        step.draws.push(Draw {
-            row: step.tokens.len() - 1,
-            cell,
-            sampling: sequence.sampling,
-            limit: self.limit,
-            noise: mix(mix(mix(sequence.seed as u32) ^ (sequence.seed >> 32) as u32).wrapping_add(end as u32)),
-            recent: first_recent..step.recent.len(),
-        });
-        sequence.tokens.push(Token::Drawn(cell));
-        Share { id: sequence.id, fed: end, cell: Some(cell) }
+        step.draws.push(draw);
+        Share { id: sequence.id, fed: position, cell: Some(cell), draw: step.draws.len() - 1 }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::seat::Seat;
+use super::seat::{Seat, SlotPool};
 use crate::plan::Sizes;
 use crate::step::PAGE;
 
@@ -22,9 +22,9 @@ struct Remnant {
 
 impl Remnant {
     /// How much of a prompt it saves.
-    fn reusable(&self, prompt: impl Iterator<Item = u32>) -> usize {
+    fn reusable(&self, prompt: impl Iterator<Item = u32>, slots: &SlotPool) -> usize {
         let shared = self.tokens.iter().zip(prompt).take_while(|(a, b)| **a == *b).count();
-        self.holding.seat.as_ref().map_or(shared, |seat| if shared >= seat.checkpoint { seat.checkpoint } else { 0 })
+        self.holding.seat.as_ref().map_or(shared, |seat| seat.deepest(shared, slots))
     }
 }
 
@@ -33,6 +33,7 @@ pub(super) struct Pages {
     /// Sorted, highest first. Low pages go out first, so that the pools' later pieces often need no dispatch.
     free: Vec<u32>,
     seats: Vec<Seat>,
+    pub slots: SlotPool,
     /// Oldest first.
     remnants: VecDeque<Remnant>,
 }
@@ -40,7 +41,13 @@ pub(super) struct Pages {
 impl Pages {
     pub(super) fn new(sizes: Sizes) -> Self {
         let seats = (0..sizes.parallel).filter(|_| !sizes.rewinds()).map(|index| Seat::new(index, sizes)).collect();
-        Self { sizes, free: (0..sizes.pages as u32).rev().collect(), seats, remnants: VecDeque::new() }
+        Self {
+            sizes,
+            free: (0..sizes.pages as u32).rev().collect(),
+            seats,
+            slots: SlotPool::new(sizes),
+            remnants: VecDeque::new(),
+        }
     }
 
     /// Pages that no running sequence holds.
@@ -78,6 +85,7 @@ impl Pages {
 
     pub(super) fn release(&mut self, mut holding: Holding) {
         self.shrink(&mut holding.pages, 0);
+        holding.seat.iter_mut().for_each(|seat| seat.rest(0, &mut self.slots));
         self.seats.extend(holding.seat);
     }
 
@@ -88,6 +96,7 @@ impl Pages {
             return self.release(holding);
         }
         self.shrink(&mut holding.pages, tokens.len());
+        holding.seat.iter_mut().for_each(|seat| seat.rest(seat.checkpoint, &mut self.slots));
         self.remnants.push_back(Remnant { tokens, holding });
         if self.remnants.len() > self.sizes.parallel
             && let Some(oldest) = self.remnants.pop_front()
@@ -101,13 +110,14 @@ impl Pages {
     pub(super) fn resume(&mut self, prompt: impl Iterator<Item = u32> + Clone) -> (usize, Holding) {
         let crowded =
             if self.sizes.rewinds() { self.remnants.len() >= self.sizes.parallel } else { self.seats.is_empty() };
-        let savings = self.remnants.iter().map(|remnant| (remnant.reusable(prompt.clone()), remnant.tokens.len()));
+        let savings =
+            self.remnants.iter().map(|remnant| (remnant.reusable(prompt.clone(), &self.slots), remnant.tokens.len()));
         let worthwhile = savings.enumerate().filter(|&(_, (saved, all))| crowded || 2 * saved >= all);
         let best = worthwhile.min_by_key(|&(_, (saved, _))| std::cmp::Reverse(saved));
         let taken = best.and_then(|(index, (saved, _))| Some((saved, self.remnants.remove(index)?.holding)));
         let (saved, mut holding) = taken.unwrap_or_else(|| (0, Holding { pages: Vec::new(), seat: self.seats.pop() }));
         self.shrink(&mut holding.pages, saved);
-        holding.seat.iter_mut().for_each(|seat| seat.rewind(saved, self.sizes));
+        holding.seat.iter_mut().for_each(|seat| seat.resume(saved, self.sizes, &mut self.slots));
         (saved, holding)
     }
 }

@@ -1,8 +1,9 @@
 //! What a sequence holds that cannot be rewound: its recurrent state, and the pages of its sliding windows.
 //!
-//! A seat keeps one checkpoint, which costs no copy: the state moves on to the seat's other slot, and the window's
-//! pages stay pinned.
+//! A seat keeps one checkpoint, which costs no copy: the state moves on to another slot, and the window's pages stay
+//! pinned. Slots that no seat needs keep earlier checkpoints, for models without window pages.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::plan::Sizes;
@@ -12,12 +13,38 @@ use crate::step::{CHUNK, PAGE, Slots, Step};
 /// templates end a prompt with the opening of a reply, and write that reply otherwise once it is history.
 const MARGIN: usize = 16;
 
+/// A checkpoint that its seat has moved on from.
+struct Earlier {
+    seat: usize,
+    position: usize,
+    slot: u32,
+}
+
+/// The slots that no seat holds. There are two for each seat, and none holds more, so one can always be had.
+pub(super) struct SlotPool {
+    free: Vec<u32>,
+    /// Oldest first.
+    earlier: VecDeque<Earlier>,
+}
+
+impl SlotPool {
+    pub(super) fn new(sizes: Sizes) -> Self {
+        Self { free: (0..2 * sizes.parallel as u32).rev().collect(), earlier: VecDeque::new() }
+    }
+
+    fn take(&mut self) -> Option<u32> {
+        self.free.pop().or_else(|| self.earlier.pop_front().map(|earlier| earlier.slot))
+    }
+}
+
 pub(super) struct Seat {
     index: usize,
     /// The position that the sequence can return to.
     pub checkpoint: usize,
     /// The slot that holds the state there.
-    kept: u32,
+    kept: Option<u32>,
+    /// The slot that a running sequence writes.
+    live: Option<u32>,
     /// For each page of the sequence, its page in the window pools. Those before `held` are given up, unless pinned.
     window: Vec<u32>,
     held: usize,
@@ -26,8 +53,8 @@ pub(super) struct Seat {
 
 impl Seat {
     pub(super) fn new(index: usize, sizes: Sizes) -> Self {
-        let kept = 2 * index as u32;
-        let mut seat = Self { index, checkpoint: 0, kept, window: Vec::new(), held: 0, spare: Vec::new() };
+        let mut seat =
+            Self { index, checkpoint: 0, kept: None, live: None, window: Vec::new(), held: 0, spare: Vec::new() };
         seat.rewind(0, sizes);
         seat
     }
@@ -42,8 +69,37 @@ impl Seat {
         (position + 1).saturating_sub(sizes.window).min(position) / PAGE..position.div_ceil(PAGE)
     }
 
-    /// Returns to `position`: zero, the checkpoint, or a new checkpoint. All pages but those behind it become spare.
-    pub(super) fn rewind(&mut self, position: usize, sizes: Sizes) {
+    /// The last position that it can return to, of the first `shared`.
+    pub(super) fn deepest(&self, shared: usize, pool: &SlotPool) -> usize {
+        let earlier = pool.earlier.iter().filter(|each| each.seat == self.index).map(|each| each.position);
+        earlier.chain([self.checkpoint]).filter(|&position| position <= shared).fold(0, usize::max)
+    }
+
+    /// Gives up its checkpoints beyond `position`, which is zero or one of them, and the slot that it was writing.
+    pub(super) fn rest(&mut self, position: usize, pool: &mut SlotPool) {
+        pool.free.extend(self.live.take());
+        pool.free.extend(self.kept.take_if(|_| position < self.checkpoint || position == 0));
+        pool.earlier.retain(|each| {
+            let stays = each.seat != self.index || each.position < position;
+            match stays {
+                true => {}
+                false if each.position == position => self.kept = Some(each.slot),
+                false => pool.free.push(each.slot),
+            }
+            stays
+        });
+        self.checkpoint = position;
+    }
+
+    /// Starts a sequence at `position`, which is zero or one of its checkpoints.
+    pub(super) fn resume(&mut self, position: usize, sizes: Sizes, pool: &mut SlotPool) {
+        self.rest(position, pool);
+        (self.kept, self.live) = (self.kept.or_else(|| pool.take()), pool.take());
+        self.rewind(position, sizes);
+    }
+
+    /// Makes `position` the checkpoint. All pages but those behind it become spare.
+    fn rewind(&mut self, position: usize, sizes: Sizes) {
         self.checkpoint = position;
         if sizes.seat_pages > 0 {
             let pinned = Self::behind(position, sizes);
@@ -56,8 +112,14 @@ impl Seat {
     }
 
     /// Makes the present `position` the checkpoint.
-    pub(super) fn keep(&mut self, position: usize, sizes: Sizes) {
-        self.kept ^= 1;
+    pub(super) fn keep(&mut self, position: usize, sizes: Sizes, pool: &mut SlotPool) {
+        match std::mem::replace(&mut self.kept, self.live) {
+            Some(slot) if self.checkpoint > 0 && sizes.seat_pages == 0 => {
+                pool.earlier.push_back(Earlier { seat: self.index, position: self.checkpoint, slot });
+            }
+            slot => pool.free.extend(slot),
+        }
+        self.live = pool.take();
         self.rewind(position, sizes);
     }
 
@@ -70,8 +132,8 @@ impl Seat {
             let missing = positions.end.div_ceil(PAGE) - self.window.len();
             self.window.extend(self.spare.drain(self.spare.len() - missing..).rev());
         }
-        let destination = self.kept ^ 1;
-        let source = if positions.start == self.checkpoint { self.kept } else { destination };
+        let (kept, destination) = self.kept.zip(self.live).expect("a running seat has two slots");
+        let source = if positions.start == self.checkpoint { kept } else { destination };
         step.seat_run(Slots { source, destination }, &self.window);
     }
 }

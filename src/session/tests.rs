@@ -4,11 +4,16 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use super::*;
-use crate::step::IN_FLIGHT;
+use crate::step::{IN_FLIGHT, Run, mix};
 
 /// The "model": the next token is a hash of all before it.
 fn successor(tokens: impl Iterator<Item = u32>) -> u32 {
     tokens.fold(1, |hash, token| mix(hash ^ token)) % 1000
+}
+
+/// A mask that tells which position it is for.
+fn mask_at(position: usize) -> Vec<u32> {
+    vec![position as u32; 32]
 }
 
 /// The device: each layer's pool of tokens, and each slot's hash of the tokens so far.
@@ -17,15 +22,21 @@ struct Device {
     window_pool: Vec<u32>,
     states: Vec<u32>,
     cells: [u32; CELLS],
+    /// For each row of the last step with tokens, its position and the token that follows.
+    rows: Vec<(usize, u32)>,
 }
 
 impl Device {
     fn execute(&mut self, step: &Step, sizes: Sizes) {
         assert!(step.tokens.len() <= if step.role == Role::Decode { sizes.width } else { sizes.batch });
-        assert!(!step.tokens.is_empty() && step.draws.len() <= sizes.width);
+        assert!(step.tokens.len() + step.draws.len() > 0 && step.draws.len() <= sizes.width);
         assert!(step.pages.len() <= sizes.pages * if sizes.seat_pages > 0 { 2 } else { 1 });
         let before = self.cells;
-        for run in &step.runs {
+        self.rows.retain(|_| step.tokens.is_empty());
+        let slots = |run: &Run| [run.slots.source, run.slots.destination];
+        for (index, run) in step.runs.iter().enumerate() {
+            let shares_a_slot = |other: &Run| slots(other).iter().any(|slot| slots(run).contains(slot));
+            assert!(!sizes.recurrent || !step.runs[..index].iter().any(shares_a_slot));
             let place =
                 |list: &Range<usize>, at: usize| step.pages[list.clone()][at / PAGE] as usize * PAGE + at % PAGE;
             let rows = || run.tokens.clone().zip(run.position..);
@@ -38,17 +49,22 @@ impl Device {
                 self.window_pool[place(&run.window_pages, position)] = token;
             }
             let mut state = if run.position == 0 { 1 } else { self.states[run.slots.source as usize] };
-            for (row, position) in rows() {
+            let mut hash = (0..run.position).fold(1, |hash, at| mix(hash ^ self.pool[place(&run.pages, at)]));
+            for (_, position) in rows() {
                 let token = |at: usize| self.pool[place(&run.pages, at)];
                 let oldest = (position + 1).saturating_sub(sizes.window);
                 assert!((oldest..=position).all(|at| self.window_pool[place(&run.window_pages, at)] == token(at)));
                 state = mix(state ^ token(position));
-                for draw in step.draws.iter().filter(|draw| draw.row == row) {
-                    self.cells[draw.cell as usize] = successor((0..=position).map(token));
-                    assert!(!sizes.recurrent || state % 1000 == self.cells[draw.cell as usize]);
-                }
+                hash = mix(hash ^ token(position));
+                assert!(!sizes.recurrent || state == hash);
+                self.rows.push((position, hash % 1000));
             }
             self.states[run.slots.destination as usize] = state;
+        }
+        for draw in &step.draws {
+            let (position, next) = self.rows[draw.row];
+            assert!(step.masks[draw.extras.mask.clone()].iter().all(|&word| word as usize == position + 1));
+            self.cells[draw.cell as usize] = next;
         }
     }
 }
@@ -65,11 +81,12 @@ fn every_request_gets_its_own_reply_whatever_the_crowding() {
         let sizes = Sizes { context, batch, parallel, width, pages, window, seat_pages, recurrent, threads: 1 };
         let mut scheduler = Scheduler::new(sizes, 1000);
         let [pool, window_pool] = [pages, pages.max(seat_pages * parallel)].map(|pages| vec![u32::MAX; pages * PAGE]);
-        let mut device = Device { pool, window_pool, states: vec![0; 2 * parallel], cells: [0; CELLS] };
+        let mut device =
+            Device { pool, window_pool, states: vec![0; 2 * parallel], cells: [0; CELLS], rows: Vec::new() };
         let (mut step, mut in_flight) = (Step::default(), VecDeque::new());
         // For each request, its tokens so far and the length at which it stops, which the scheduler does not know.
         let mut requests = HashMap::new();
-        let mut submitted = 0;
+        let (mut submitted, mut scored) = (0, HashMap::new());
 
         while submitted < 20 || !requests.is_empty() {
             if submitted < 20 && (requests.is_empty() || rng.u8(..8) == 0) {
@@ -78,7 +95,13 @@ fn every_request_gets_its_own_reply_whatever_the_crowding() {
                 let prompt: Vec<u32> =
                     (0..length).map(|at| if at < fork { at as u32 } else { rng.u32(..1000) }).collect();
                 let end = rng.usize(length + 1..=context);
-                scheduler.add(Sequence::new(RequestId(submitted), &prompt, end, Sampling::GREEDY, 0));
+                // Some are constrained, and some have their prompts scored.
+                let (mask, prompt_top) =
+                    ((submitted % 3 == 1).then(|| mask_at(length)), (submitted % 4 == 2).then_some(0));
+                let drawing = Drawing { mask, prompt_top, ..Drawing::default() };
+                scored.insert(RequestId(submitted), if prompt_top.is_some() { 1 } else { length });
+                let sequence = Sequence::new(RequestId(submitted), &prompt, end, drawing);
+                scheduler.add(Sequence { boundary: rng.usize(..=fork), ..sequence });
                 requests.insert(RequestId(submitted), (prompt, end.min(rng.usize(length + 1..2 * context))));
                 submitted += 1;
             }
@@ -90,12 +113,14 @@ fn every_request_gets_its_own_reply_whatever_the_crowding() {
             let (shares, cells) = in_flight.pop_front().expect("there is work while a request is open");
             for share in shares {
                 let (Some((tokens, stop)), Some(cell)) = (requests.get_mut(&share.id), share.cell) else { continue };
-                assert_eq!(
-                    (share.fed, cells[cell as usize]),
-                    (tokens.len(), successor(tokens.iter().copied())),
-                    "seed {seed}"
-                );
-                scheduler.accept(share, cells[cell as usize]);
+                // Every position is drawn once, and in order.
+                let next = scored.insert(share.id, share.fed + 1);
+                let expected = successor(tokens[..share.fed].iter().copied());
+                assert_eq!((Some(share.fed), cells[cell as usize]), (next, expected), "seed {seed}");
+                if share.fed < tokens.len() {
+                    continue;
+                }
+                scheduler.accept(share, expected, (share.id.0 % 3 == 1).then(|| mask_at(share.fed + 1)));
                 tokens.push(cells[cell as usize]);
                 if tokens.len() == *stop {
                     requests.remove(&share.id);

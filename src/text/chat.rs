@@ -1,11 +1,13 @@
 //! Conversations, and the prompts that they become.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::markup::{Hide, Markup};
 use super::template::Compiled;
 use super::tokenizer::check_length;
-use super::{Encoding, Tokenizer, marks};
+use super::tools::{Body, spell_out};
+use super::{Encoding, Tokenizer, Tool, ToolCall, marks};
 use crate::{Error, Result};
 
 /// Templates build control tokens from roles, so a role cannot be free text.
@@ -19,12 +21,22 @@ pub struct Message {
     pub role: String,
     /// Always read as text, even where it spells a control token.
     pub content: String,
+    /// What the assistant thought first. The template decides whether the model sees it again.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub reasoning: String,
+    /// The tools that the assistant called.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's message answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_call_id: Option<String>,
 }
 
 impl Message {
     /// A message in any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        let (role, content) = (role.into(), content.into());
+        Self { role, content, reasoning: String::new(), tool_calls: Vec::new(), tool_call_id: None }
     }
 
     /// Instructions for the whole conversation.
@@ -40,6 +52,51 @@ impl Message {
     /// What the model answered.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new("assistant", content)
+    }
+
+    /// The result of the [`ToolCall`] with this id.
+    pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(call_id.into()), ..Self::new("tool", content) }
+    }
+
+    pub(super) fn is_system(&self) -> bool {
+        matches!(self.role.as_str(), "system" | "developer")
+    }
+
+    fn bytes(&self) -> usize {
+        let calls = self.tool_calls.iter().map(|call| call.id.len() + call.name.len() + call.arguments.len());
+        let id = self.tool_call_id.as_ref().map_or(0, String::len);
+        self.role.len() + self.content.len() + self.reasoning.len() + id + calls.sum::<usize>()
+    }
+}
+
+/// How long a model should reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum Effort {
+    Low,
+    Medium,
+    High,
+}
+
+impl Effort {
+    pub(super) fn name(self) -> &'static str {
+        ["low", "medium", "high"][self as usize]
+    }
+}
+
+/// All that a chat template is told.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Conversation<'a> {
+    pub messages: &'a [Message],
+    pub tools: &'a [Tool],
+    pub thinking: Option<bool>,
+    pub effort: Option<Effort>,
+}
+
+impl<'a> Conversation<'a> {
+    fn plain(messages: &'a [Message], options: &ChatOptions) -> Self {
+        Self { messages, thinking: options.thinking, ..Self::default() }
     }
 }
 
@@ -79,7 +136,11 @@ impl Tokenizer {
     /// # Errors
     /// Those of [`encode_chat`](Self::encode_chat).
     pub fn encode_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt> {
-        let marked = self.render_marked(messages, options)?;
+        self.encode_conversation(&Conversation::plain(messages, options))
+    }
+
+    pub(crate) fn encode_conversation(&self, conversation: &Conversation) -> Result<Prompt> {
+        let marked = self.render_marked(conversation)?;
         Ok(Prompt {
             tokens: self.encode_marked(&marked, Encoding { bos: true, special: true })?,
             thinking: self.vocabulary.think_tags().is_open_after(&marked),
@@ -100,21 +161,35 @@ impl Tokenizer {
     /// # Errors
     /// Those of [`encode_chat`](Self::encode_chat).
     pub fn render_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        Ok(marks::remove(&self.render_marked(messages, options)?))
+        Ok(marks::remove(&self.render_marked(&Conversation::plain(messages, options))?))
     }
 
-    fn render_marked(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+    pub(super) fn render_marked(&self, conversation: &Conversation) -> Result<String> {
+        let Conversation { messages, tools, .. } = *conversation;
         check(messages)?;
         let template = self.template.as_ref().ok_or_else(|| {
             Error::Template("this model has no chat template\n  use --raw to continue plain text without one".into())
         })?;
         let compiled = template.compile()?;
-        let messages = merge_system_messages(messages, &compiled);
-        let markup = Markup::new(&self.vocabulary, template.source());
-        let render = |hide| {
-            let marked: Vec<Message> = messages.iter().map(|message| markup.mark(message, hide)).collect();
-            compiled.render(&marked, options)
+        let (syntax, most_calls) = (self.own_syntax(), messages.iter().map(|each| each.tool_calls.len()).max());
+        if syntax.is_some_and(|syntax| syntax.body == Body::Harmony) && most_calls > Some(1) {
+            return Err(Error::Template(
+                "this model's chat template takes one tool call a message
+  follow each call with its result"
+                    .into(),
+            ));
+        }
+        let (messages, tools) = match syntax {
+            None if !tools.is_empty() || most_calls > Some(0) => {
+                (merge_system_messages(&spell_out(messages, tools), &compiled), &[][..])
+            }
+            _ => (merge_system_messages(messages, &compiled), tools),
         };
+        let messages = view(&messages);
+        let tools = if tools.is_empty() { Value::Null } else { tools.iter().map(Tool::view).collect() };
+        check_length(tools.to_string().len())?;
+        let markup = Markup::new(&self.vocabulary, template.source());
+        let render = |hide| compiled.render(&markup.mark(&messages, hide), &markup.mark(&tools, hide), conversation);
 
         // Marks can change what a template does, so take the safest marking that leaves its text as it was.
         let expected = marks::remove(&render(Hide::Nothing)?);
@@ -129,11 +204,40 @@ impl Tokenizer {
     }
 }
 
+/// Messages as templates take them. Families read past reasoning under different names.
+fn view(messages: &[Message]) -> Value {
+    let mut names = std::collections::HashMap::new();
+    let each = messages.iter().map(|message| {
+        let mut view = json!({ "role": message.role, "content": message.content });
+        if !message.reasoning.is_empty() {
+            view["reasoning_content"] = json!(message.reasoning);
+            // gpt-oss's template refuses a call that has both.
+            if message.content.is_empty() {
+                view["thinking"] = json!(message.reasoning);
+            }
+        }
+        if !message.tool_calls.is_empty() {
+            names.extend(message.tool_calls.iter().map(|call| (&call.id, &call.name)));
+            let function = |call: &ToolCall| json!({ "name": call.name, "arguments": call.parsed_arguments() });
+            let call = |call: &ToolCall| json!({ "id": call.id, "type": "function", "function": function(call) });
+            view["tool_calls"] = message.tool_calls.iter().map(call).collect();
+        }
+        if let Some(id) = &message.tool_call_id {
+            view["tool_call_id"] = json!(id);
+            if let Some(name) = names.get(id) {
+                view["name"] = json!(name);
+            }
+        }
+        view
+    });
+    each.collect()
+}
+
 fn check(messages: &[Message]) -> Result<()> {
     if messages.is_empty() {
         return Err(Error::Invalid("the conversation has no messages\n  give at least one".into()));
     }
-    check_length(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
+    check_length(messages.iter().map(Message::bytes).sum())?;
     match messages.iter().find(|message| !ROLES.contains(&message.role.as_str())) {
         Some(Message { role, .. }) => {
             Err(Error::Invalid(format!("the role \"{role:.40}\" is unknown\n  use one of: {}", ROLES.join(", "))))
@@ -143,14 +247,14 @@ fn check(messages: &[Message]) -> Result<()> {
 }
 
 fn merge_system_messages(messages: &[Message], template: &Compiled) -> Vec<Message> {
-    let is_system = |message: &Message| matches!(message.role.as_str(), "system" | "developer");
+    let is_system = Message::is_system;
     let mut ordered: Vec<&Message> = messages.iter().collect();
     if messages.iter().skip_while(|message| is_system(message)).any(is_system) && !keeps_late_system_message(template) {
         ordered.sort_by_key(|message| !is_system(message));
     }
     let merge = |run: &[&Message]| {
         let contents: Vec<&str> = run.iter().map(|message| message.content.as_str()).collect();
-        Message::new(if is_system(run[0]) { "system" } else { &run[0].role }, contents.join("\n\n"))
+        if is_system(run[0]) { Message::system(contents.join("\n\n")) } else { run[0].clone() }
     };
     ordered.chunk_by(|a, b| is_system(a) && is_system(b)).map(merge).collect()
 }
@@ -165,5 +269,7 @@ fn keeps_late_system_message(template: &Compiled) -> bool {
         Message::system(late),
         Message::user("c"),
     ];
-    template.render(&probe, &ChatOptions::default()).is_ok_and(|text| text.contains(first) && text.contains(late))
+    template
+        .render(&view(&probe), &Value::Null, &Conversation::default())
+        .is_ok_and(|text| text.contains(first) && text.contains(late))
 }

@@ -87,6 +87,7 @@ impl Tokenizer {
             encoder: encoder(scheme, &vocabulary, metadata).map_err(damaged)?,
             vocabulary,
             space_prefix,
+            factory: Default::default(),
         })
     }
 }

@@ -75,6 +75,7 @@ impl Tokenizer {
             stops: vocabulary.stops(stops),
             template: template.map(|text| Template::new(text, named)),
             space_prefix: alphabet == Alphabet::WordPiece || adds_space_prefix(&encoder),
+            factory: Default::default(),
             encoder,
             vocabulary,
         })

@@ -1,7 +1,9 @@
 //! Chooses where a message gets the [`marks`] that keep it text.
 
+use serde_json::Value;
+
+use super::marks;
 use super::vocabulary::{ThinkTags, Vocabulary, is_markup};
-use super::{Message, marks};
 
 /// How much of a message is marked.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,13 +40,31 @@ impl<'a> Markup<'a> {
         Self { tokens, openings, words, think }
     }
 
-    pub fn mark(&self, message: &Message, hide: Hide) -> Message {
+    /// Marks every string in what a template is given: messages, tools, or a part of them.
+    pub fn mark(&self, value: &Value, hide: Hide) -> Value {
+        match value {
+            Value::String(text) => self.mark_text(text, false, hide).into(),
+            Value::Array(items) => items.iter().map(|item| self.mark(item, hide)).collect(),
+            Value::Object(fields) => {
+                let mark_field = |(key, field): (&String, &Value)| {
+                    let marked = match field.as_str().filter(|_| key == "content" && value["role"] == "assistant") {
+                        Some(answer) => self.mark_text(answer, true, hide).into(),
+                        None => self.mark(field, hide),
+                    };
+                    (self.mark_text(key, false, hide), marked)
+                };
+                Value::Object(fields.iter().map(mark_field).collect())
+            }
+            _ => value.clone(),
+        }
+    }
+
+    fn mark_text(&self, content: &str, is_answer: bool, hide: Hide) -> String {
         let ThinkTags { open, close, .. } = self.think;
-        let content = message.content.as_str();
         // Templates trim a message before they join it to other text.
         let trimmed = content.trim_end();
-        let reasoning_end = content.rfind(close).filter(|_| message.role == "assistant");
-        let content = marks::insert(content, |at| {
+        let reasoning_end = content.rfind(close).filter(|_| is_answer);
+        marks::insert(content, |at| {
             let tail = trimmed.get(at..).unwrap_or(&content[at..]);
             let is_reasoning_tag = || Some(at) <= reasoning_end && (tail.starts_with(open) || tail.starts_with(close));
             content[at..].starts_with(self.openings.as_slice())
@@ -54,8 +74,7 @@ impl<'a> Markup<'a> {
                     Hide::Tokens => self.tokens.open(tail),
                     Hide::TokensButReasoning => self.tokens.open(tail) && !is_reasoning_tag(),
                 }
-        });
-        Message::new(&message.role, content)
+        })
     }
 }
 

@@ -1,12 +1,14 @@
 //! Turns generated ids into text as they arrive.
 //!
-//! Bytes become whole characters, reasoning is set apart, and the answer is cut at a stop string. Each stage holds
-//! back only what the next token could still change, so the text does not depend on how it was cut into tokens.
+//! Bytes become whole characters, reasoning and tool calls are set apart, and the answer is cut at a stop string. Each
+//! stage holds back only what the next token could still change, so the text does not depend on how it was cut into
+//! tokens.
 
 use std::sync::Arc;
 
-use super::Tokenizer;
+use super::tools::{ARGUMENTS, Body, Syntax};
 use super::vocabulary::{Harmony, ThinkTags};
+use super::{Offer, Tokenizer, ToolCall};
 
 /// What the generated text follows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +24,7 @@ pub(crate) enum Mode {
 pub(crate) enum Piece {
     Text(String),
     Reasoning(String),
+    Call(ToolCall),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +37,21 @@ enum Stage {
     Header,
     Reasoning,
     Answer,
+    /// A tool call, which is held until it is whole. A malformed one becomes text.
+    Call,
     Stopped,
+}
+
+/// What a reply needs in order to find tool calls.
+struct Calls {
+    offer: Offer,
+    syntax: Syntax,
+    open_id: Option<u32>,
+    close_id: Option<u32>,
+    /// White space at the end of the answer so far, which is dropped if a call follows.
+    gap: String,
+    /// No spelled closing tag before this byte of the held text ends the call.
+    searched: usize,
 }
 
 /// One reply in progress.
@@ -56,6 +73,10 @@ pub(crate) struct Reply {
     skip_space: bool,
     /// White space is dropped until other text comes, as it only pads a tag.
     skip_padding: bool,
+    calls: Option<Calls>,
+    /// The stop string that ended it.
+    pub stop: Option<String>,
+    pub has_called: bool,
 }
 
 impl Reply {
@@ -77,26 +98,68 @@ impl Reply {
             held: String::new(),
             skip_space: mode != Mode::Raw && tokenizer.space_prefix,
             skip_padding: stage == Stage::Reasoning,
+            calls: None,
+            stop: None,
+            has_called: false,
             tokenizer,
         }
     }
 
-    /// Takes the next token and emits the text that is now certain. Returns whether a stop string has completed.
+    /// Has it look for calls of these tools, if there are any.
+    pub fn offering(mut self, offer: Offer) -> Self {
+        if !offer.tools.is_empty() {
+            let syntax = self.tokenizer.syntax();
+            let [open_id, close_id] = [syntax.open, syntax.close].map(|tag| self.tokenizer.tag_id(tag));
+            self.calls = Some(Calls { offer, syntax, open_id, close_id, gap: String::new(), searched: 0 });
+        }
+        self
+    }
+
+    /// Keeps a leading space, which a constraint has then asked for.
+    pub fn exact(self, is_exact: bool) -> Self {
+        Self { skip_space: self.skip_space && !is_exact, ..self }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.stage, Stage::Label | Stage::Reasoning)
+    }
+
+    /// Takes the next token and emits the text that is now certain. Returns whether the reply must end here.
     pub fn push(&mut self, id: u32, emit: &mut impl FnMut(Piece)) -> bool {
         let opens_header = self.harmony.is_some_and(|each| [each.start, each.channel, each.end].contains(&id));
+        let (opens_call, closes_call) =
+            self.calls.as_ref().map_or((false, false), |calls| (calls.open_id == Some(id), calls.close_id == Some(id)));
         match self.stage {
             Stage::Stopped => {}
             _ if opens_header => {
                 self.advance(true, emit);
                 if self.stage != Stage::Stopped {
                     self.stage = Stage::Header;
+                    self.held.push(' ');
                 }
             }
+            Stage::Start | Stage::Answer | Stage::Call if opens_call => {
+                self.advance(true, emit);
+                if self.stage != Stage::Stopped {
+                    self.enter(Stage::Call, 0);
+                }
+            }
+            Stage::Call if closes_call => {
+                self.take_characters(true);
+                self.end_call(true, emit);
+            }
             Stage::Header if self.harmony.is_some_and(|harmony| harmony.message == id) => {
-                // A message with a recipient is a call to a tool, and not meant for the user either.
-                let private = self.held.contains("analysis") || self.held.contains("to=");
-                self.enter(if private { Stage::Reasoning } else { Stage::Answer }, self.held.len());
-                self.skip_padding = false;
+                let header = std::mem::take(&mut self.held);
+                let recipient = header.split_once("to=functions.").and_then(|(_, rest)| rest.split([' ', '<']).next());
+                (self.stage, self.skip_padding) = match recipient.filter(|_| self.calls.is_some()) {
+                    Some(name) => {
+                        self.held = format!("{name}{ARGUMENTS}");
+                        (Stage::Call, false)
+                    }
+                    // A message to any other recipient is not meant for the user either.
+                    None if header.contains("analysis") || header.contains("to=") => (Stage::Reasoning, false),
+                    None => (Stage::Answer, false),
+                };
             }
             Stage::Start if Some(id) == self.open_id && self.bytes.is_empty() && self.held.trim().is_empty() => {
                 self.enter(Stage::Label, self.held.len());
@@ -105,8 +168,10 @@ impl Reply {
                 self.advance(true, emit);
                 self.enter(Stage::Answer, 0);
             }
-            _ => {
-                self.bytes.extend(self.tokenizer.vocabulary.bytes(id));
+            stage => {
+                let (vocabulary, is_markup) =
+                    (&self.tokenizer.vocabulary, matches!(stage, Stage::Call | Stage::Header));
+                self.bytes.extend(if is_markup { vocabulary.spelling(id) } else { vocabulary.bytes(id) });
                 self.advance(false, emit);
             }
         }
@@ -116,13 +181,70 @@ impl Reply {
     /// Emits what was held back, once no more tokens will come.
     pub fn finish(&mut self, emit: &mut impl FnMut(Piece)) {
         self.advance(true, emit);
+        let gap = self.calls.as_mut().map(|calls| std::mem::take(&mut calls.gap));
+        gap.filter(|gap| !gap.is_empty() && !self.has_called).map(Piece::Text).into_iter().for_each(emit);
     }
 
     /// Moves on from a tag that ends `tag_end` bytes into the held text.
     fn enter(&mut self, stage: Stage, tag_end: usize) {
         self.held.drain(..tag_end);
         self.stage = stage;
-        self.skip_padding = true;
+        self.skip_padding = stage != Stage::Call;
+    }
+
+    fn answer(&mut self, mut text: String, emit: &mut impl FnMut(Piece)) {
+        if let Some(Calls { gap, .. }) = &mut self.calls {
+            let tail = text.split_off(text.trim_end().len());
+            if !text.is_empty() {
+                text.insert_str(0, &std::mem::take(gap));
+            }
+            *gap += &tail;
+        }
+        if !text.is_empty() {
+            emit(Piece::Text(text));
+        }
+    }
+
+    /// Emits the calls in the first `length` bytes of the held text, and moves on from `tag_end`. False, with nothing
+    /// changed, if they are malformed.
+    fn take_calls(&mut self, length: usize, tag_end: usize, emit: &mut impl FnMut(Piece)) -> bool {
+        let Some(Calls { offer, syntax, gap, searched, .. }) = &mut self.calls else { return false };
+        let Some(found) = syntax.body.parse(&self.held[..length], &offer.tools) else { return false };
+        let (most, stage) = if offer.single { (1, Stage::Stopped) } else { (usize::MAX, Stage::Answer) };
+        found.into_iter().take(most).map(Piece::Call).for_each(emit);
+        (*gap, *searched, self.has_called) = (String::new(), 0, true);
+        self.enter(stage, tag_end);
+        true
+    }
+
+    /// Ends a call with all the held text, which the token of a closing tag follows if it `is_closed`.
+    fn end_call(&mut self, is_closed: bool, emit: &mut impl FnMut(Piece)) {
+        if !self.take_calls(self.held.len(), self.held.len(), emit)
+            && let Some(Calls { syntax, searched, .. }) = &mut self.calls
+        {
+            *searched = 0;
+            let text =
+                [syntax.open, &std::mem::take(&mut self.held), if is_closed { syntax.close } else { "" }].concat();
+            self.stage = Stage::Answer;
+            self.answer(text, emit);
+        }
+    }
+
+    /// Looks for a spelled closing tag. One inside an argument leaves the call incomplete, and so does not end it.
+    fn find_call_end(&mut self, emit: &mut impl FnMut(Piece)) {
+        while let Some(Calls { syntax: Syntax { close, .. }, close_id: None, searched, .. }) = &mut self.calls
+            && !close.is_empty()
+        {
+            let Some(at) = self.held[*searched..].find(*close).map(|at| at + *searched) else {
+                *searched = self.held.floor_char_boundary(self.held.len().saturating_sub(close.len())).max(*searched);
+                return;
+            };
+            let tag_end = at + close.len();
+            *searched = tag_end;
+            if self.take_calls(at, tag_end, emit) {
+                return;
+            }
+        }
     }
 
     /// Emits all that is certain, which is everything at the `end`.
@@ -136,9 +258,14 @@ impl Reply {
             match self.stage {
                 Stage::Start => {
                     let text = self.held.trim_start();
+                    let body = self.calls.as_ref().map(|calls| calls.syntax.body);
                     match text.strip_prefix(self.tags.open).filter(|_| self.open_id.is_none()) {
                         Some(rest) => self.enter(Stage::Label, self.held.len() - rest.len()),
                         None if !end && self.tags.open.starts_with(text) => return,
+                        // The prompt ends inside a header, where a recipient may follow.
+                        None if body == Some(Body::Harmony) && text.starts_with("to=") => self.stage = Stage::Header,
+                        None if body == Some(Body::Harmony) && !end && "to=".starts_with(text) => return,
+                        None if body == Some(Body::Bare) && text.starts_with('{') => self.stage = Stage::Call,
                         None => self.stage = Stage::Answer,
                     }
                 }
@@ -149,20 +276,33 @@ impl Reply {
                 },
                 Stage::Reasoning => {
                     let spelled = self.close_id.is_none().then_some(self.tags.close);
-                    let (text, closed) = take_until(&mut self.held, spelled.as_slice(), end);
+                    let (text, closed) = take_until(&mut self.held, spelled.into_iter(), end);
                     text.map(Piece::Reasoning).into_iter().for_each(&mut *emit);
-                    if !closed {
+                    if closed.is_none() {
                         return;
                     }
                     self.enter(Stage::Answer, self.tags.close.len());
                 }
                 Stage::Answer => {
-                    let (text, stopped) = take_until(&mut self.held, &self.stops, end);
-                    text.map(Piece::Text).into_iter().for_each(&mut *emit);
-                    if !stopped {
-                        return;
+                    let spelled = self.calls.as_ref().filter(|calls| calls.open_id.is_none());
+                    let open = spelled.map(|calls| calls.syntax.open).filter(|open| !open.is_empty());
+                    let (text, found) =
+                        take_until(&mut self.held, self.stops.iter().map(String::as_str).chain(open), end);
+                    self.answer(text.unwrap_or_default(), emit);
+                    let Some(index) = found else { return };
+                    self.stop = self.stops.get(index).cloned();
+                    match open.filter(|_| self.stop.is_none()) {
+                        Some(open) => self.enter(Stage::Call, open.len()),
+                        None => self.stage = Stage::Stopped,
                     }
-                    self.stage = Stage::Stopped;
+                }
+                Stage::Call => {
+                    self.find_call_end(emit);
+                    match self.stage {
+                        Stage::Call if end => self.end_call(false, emit),
+                        Stage::Call => return,
+                        _ => {}
+                    }
                 }
                 Stage::Header | Stage::Stopped => return,
             }
@@ -181,15 +321,20 @@ impl Reply {
     }
 }
 
-/// Takes the text before the first of `delimiters` to complete, and says whether one did. Short of the `end`, a tail
+/// Takes the text before the first of `delimiters` to complete, and says which one did. Short of the `end`, a tail
 /// that may grow into a delimiter stays held.
-fn take_until(held: &mut String, delimiters: &[impl AsRef<str>], end: bool) -> (Option<String>, bool) {
-    let delimiters = || delimiters.iter().map(AsRef::as_ref);
-    let found = delimiters().filter_map(|delimiter| held.find(delimiter).map(|at| (at + delimiter.len(), at))).min();
+fn take_until<'a>(
+    held: &mut String,
+    delimiters: impl Iterator<Item = &'a str> + Clone,
+    end: bool,
+) -> (Option<String>, Option<usize>) {
+    let delimiters = || delimiters.clone();
+    let find = |(index, delimiter): (usize, &str)| held.find(delimiter).map(|at| (at + delimiter.len(), at, index));
+    let found = delimiters().enumerate().filter_map(find).min();
     let may_grow = |&at: &usize| !end && delimiters().any(|delimiter| delimiter.starts_with(&held[at..]));
     let certain = match found {
-        Some((_, at)) => at,
+        Some((_, at, _)) => at,
         None => held.char_indices().map(|(at, _)| at).find(may_grow).unwrap_or(held.len()),
     };
-    ((certain > 0).then(|| held.drain(..certain).collect()), found.is_some())
+    ((certain > 0).then(|| held.drain(..certain).collect()), found.map(|found| found.2))
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
+use serde_json::Value as Json;
 
-use super::{ChatOptions, Message, marks, python};
+use super::{Conversation, marks, python};
 use crate::{Error, Result};
 
 /// One unit pays for an instruction or for 64 bytes of text, so this bounds both time and memory.
@@ -51,13 +52,15 @@ impl Template {
 
 impl Compiled<'_> {
     /// The conversation, followed by the opening of the assistant's turn.
-    pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+    /// The options are those of `conversation`. Its `messages` and `tools` come as the template takes them.
+    pub fn render(&self, messages: &Json, tools: &Json, conversation: &Conversation) -> Result<String> {
         let variables = minijinja::context! {
             messages => minijinja::value::Serde(messages),
             add_generation_prompt => true,
-            tools => Value::from(()),
+            tools => minijinja::value::Serde(tools),
             documents => Value::from(()),
-            enable_thinking => options.thinking.map_or(Value::UNDEFINED, Value::from),
+            enable_thinking => conversation.thinking.map_or(Value::UNDEFINED, Value::from),
+            reasoning_effort => conversation.effort.map_or(Value::UNDEFINED, |effort| effort.name().into()),
         };
         self.environment.get_template("chat").and_then(|template| template.render(variables)).map_err(failed)
     }

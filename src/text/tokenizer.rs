@@ -36,6 +36,8 @@ pub struct Tokenizer {
     pub(super) stops: Vec<u32>,
     /// Whether the encoder puts a space before the text, as SentencePiece does.
     pub(super) space_prefix: bool,
+    #[cfg_attr(not(feature = "constrain"), expect(dead_code))]
+    pub(super) factory: super::guide::Factory,
 }
 
 impl Tokenizer {
@@ -64,6 +66,11 @@ impl Tokenizer {
         let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.vocabulary.bytes(id)).copied().collect();
         let text = bytes.strip_prefix(b" ").filter(|_| self.space_prefix).unwrap_or(&bytes);
         String::from_utf8_lossy(text).into_owned()
+    }
+
+    /// What one token spells, which may be part of a character. A control token has its tag, and padding nothing.
+    pub fn spelling(&self, id: u32) -> &[u8] {
+        self.vocabulary.spelling(id)
     }
 
     /// The token that starts every sequence, for models that use one.

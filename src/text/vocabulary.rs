@@ -129,6 +129,11 @@ impl Vocabulary {
         }
     }
 
+    /// The same, but with the tags of control tokens.
+    pub fn spelling(&self, id: u32) -> &[u8] {
+        self.added.get(&id).filter(|token| token.control).map_or(self.bytes(id), |token| token.text.as_bytes())
+    }
+
     pub fn added(&self) -> impl Iterator<Item = (u32, &Added)> {
         self.added.iter().map(|(&id, token)| (id, token))
     }

@@ -1,8 +1,16 @@
 // What the host reads back after a step. Later steps take their tokens from here, without waiting for the host.
 
+// Log probabilities: of a draw's token, and of the likeliest.
+struct Scores {
+    taken: f32,
+    ids: array<u32, 20>,
+    top: array<f32, 20>,
+}
+
 struct Results {
     proof: u32,
     cells: array<u32, 32>,
+    scores: array<Scores, 8>,
 }
 
 // Marks a token as the index of a cell.

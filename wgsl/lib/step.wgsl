@@ -41,7 +41,21 @@ struct Draw {
     repeat_penalty: f32,
     recent_at: u32,
     recent_count: u32,
+    // Two words a tweak, in order: `id << 10 | count`, and a bias.
+    tweaks_at: u32,
+    tweak_count: u32,
+    // Drawn tokens that the counts lack.
+    uncounted_at: u32,
+    uncounted_count: u32,
+    frequency: f32,
+    presence: f32,
+    // These three can be NONE.
+    mask_at: u32,
+    given: u32,
+    top: u32,
 }
+
+const NONE = 0xffffffffu;
 
 struct Batch {
     serial: u32,
@@ -51,7 +65,7 @@ struct Batch {
     banned_at: u32,
     banned_count: u32,
     draws: array<Draw, 8>,
-    // Four words a token, then four a run, then page lists, recent tokens and banned ones.
+    // Four words a token, then four a run, then page lists, recent tokens, banned ones, tweaks and masks.
     words: array<u32>,
 }
 

@@ -39,7 +39,7 @@ use crate::error::{Error, Result};
 use crate::graph::{Graph, Head, Matrix, Norm, Op, RopeStore, Then, ValueId, WeightId};
 use crate::plan::host::{Buffers, Sizes};
 use crate::simd::{Level, with_simd};
-use crate::step::{CELLS, Role, Step, Token, WIDTH};
+use crate::step::{CELLS, Role, Scores, Step, Token, WIDTH};
 use crate::weights::Weights;
 
 /// A browser's module runs on the thread that calls it.
@@ -68,6 +68,8 @@ pub(crate) struct Executor {
     logits: Memory,
     candidates: Memory,
     cells: [u32; CELLS],
+    /// For each of the last step's draws that asked.
+    pub(crate) scores: [Scores; WIDTH],
 }
 
 /// What the ops without a product need.
@@ -153,6 +155,7 @@ impl Executor {
             logits: take(buffers.logits)?,
             candidates: take(buffers.candidates)?,
             cells: [0; CELLS],
+            scores: Default::default(),
             core: Core { level, pool, weights: loaded, input },
         };
         executor.core.weights.fill(graph, weights, &mut executor.core.pool, progress).await?;
@@ -168,10 +171,9 @@ impl Executor {
     /// Runs a step to its end, draws included.
     pub(crate) fn run(&mut self, step: &Step) -> Result<()> {
         assert!(step.tokens.len() <= if step.role == Role::Decode { self.batch.min(WIDTH) } else { self.batch });
-        if step.tokens.is_empty() {
-            return Ok(());
+        if !step.tokens.is_empty() {
+            self.forward(step)?;
         }
-        self.forward(step)?;
         self.draw(step)
     }
 
@@ -232,13 +234,21 @@ impl Executor {
     fn draw(&mut self, step: &Step) -> Result<()> {
         self.head(step.draws.len(), |index| step.draws[index].row)?;
         let (before, room) = (self.cells, self.candidates.view_mut());
-        for (draw, logits) in step.draws.iter().zip(self.logits.view_mut().chunks_exact_mut(room.len())) {
-            let logits = &mut logits[..room.len().min(draw.limit as usize)];
-            let recent = step.recent[draw.recent.clone()].iter().map(|&token| resolve(&before, token));
-            sample::penalise(logits, draw.sampling.repeat_penalty, recent);
+        let recent = |range| <[Token]>::iter(&step.recent[range]).map(|&token| resolve(&before, token));
+        let rows = self.logits.view_mut().chunks_exact_mut(room.len());
+        for ((draw, logits), scores) in step.draws.iter().zip(rows).zip(&mut self.scores) {
+            let (logits, extras) = (&mut logits[..room.len().min(draw.limit as usize)], &draw.extras);
+            sample::penalise(logits, draw.sampling.repeat_penalty, recent(draw.recent.clone()));
+            sample::tweak(logits, extras, &step.tweaks[extras.tweaks.clone()], recent(extras.uncounted.clone()));
+            sample::mask(logits, &step.masks[extras.mask.clone()]);
             sample::ban(logits, &step.banned);
-            self.cells[draw.cell as usize] =
-                with_simd!(self.core.level, simd => sample::draw(simd, logits, draw, room));
+            self.cells[draw.cell as usize] = with_simd!(self.core.level, simd => {
+                let token = if let Some(given) = extras.given { given } else { sample::draw(simd, logits, draw, room) };
+                if let Some(count) = extras.top {
+                    *scores = sample::score(simd, logits, token, count as usize);
+                }
+                token
+            });
         }
         Ok(())
     }

@@ -5,7 +5,7 @@
 use std::f32::consts::LN_2;
 
 use crate::simd::{Floats, Simd};
-use crate::step::{Draw, Sampling, gumbel, mix};
+use crate::step::{Draw, Extras, RULED_OUT, Sampling, Scores, Tweak, gumbel, mix};
 
 /// Logits that are ruled out together, by their largest.
 const BLOCK: usize = 64;
@@ -34,9 +34,61 @@ pub(super) fn penalise(logits: &mut [f32], penalty: f32, recent: impl Iterator<I
 pub(super) fn ban(logits: &mut [f32], ids: &[u32]) {
     for &id in ids {
         if let Some(logit) = logits.get_mut(id as usize) {
-            *logit = -1e30;
+            *logit = RULED_OUT;
         }
     }
+}
+
+/// Applies biases, and the frequency and presence penalties. `uncounted` are the tokens that the tweaks' counts lack.
+pub(super) fn tweak(
+    logits: &mut [f32],
+    extras: &Extras,
+    tweaks: &[Tweak],
+    uncounted: impl Iterator<Item = u32> + Clone,
+) {
+    let is_new = |&(index, id): &(usize, u32)| {
+        tweaks.binary_search_by_key(&id, |tweak| tweak.id).is_err()
+            && !uncounted.clone().take(index).any(|each| each == id)
+    };
+    let new = uncounted.clone().enumerate().filter(is_new).map(|(_, id)| Tweak { id, count: 0, bias: 0.0 });
+    for Tweak { id, count, bias } in tweaks.iter().copied().chain(new) {
+        let count = count as usize + uncounted.clone().filter(|&each| each == id).count();
+        if let Some(logit) = logits.get_mut(id as usize) {
+            *logit += bias - if count > 0 { count as f32 * extras.frequency + extras.presence } else { 0.0 };
+        }
+    }
+}
+
+/// Puts the ids whose bits are clear out of reach.
+pub(super) fn mask(logits: &mut [f32], mask: &[u32]) {
+    for (logits, bits) in logits.chunks_mut(32).zip(mask) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if bits >> bit & 1 == 1 { *logit } else { RULED_OUT };
+        }
+    }
+}
+
+/// The log probabilities of `token` and of the `count` likeliest.
+#[inline(always)]
+pub(super) fn score<S: Simd>(simd: S, logits: &[f32], token: u32, count: usize) -> Scores {
+    let top = largest(simd, logits);
+    let log_total = mass(simd, logits, top).ln() as f32;
+    let taken = logits[(token as usize).min(logits.len() - 1)] - top - log_total;
+    let mut scores = Scores { taken, ..Scores::default() };
+    let (ids, values) = (&mut scores.ids[..count], &mut scores.top[..count]);
+    values.fill(f32::MIN);
+    if count > 0 {
+        each_from(simd, logits, f32::MIN, |id, logit| {
+            if let Some(rank) = values.iter().position(|&value| logit > value) {
+                ids[rank..].rotate_right(1);
+                values[rank..].rotate_right(1);
+                (ids[rank], values[rank]) = (id, logit);
+            }
+            values[count - 1]
+        });
+    }
+    values.iter_mut().for_each(|value| *value = *value - top - log_total);
+    scores
 }
 
 /// Chooses among finite `logits`. `room` is at least as long.

@@ -24,7 +24,7 @@ use crate::kernel::{NOT_FINITE, Results, Target, write_batch};
 use crate::plan::pieces;
 use crate::plan::program::{Content, Extent, Layout, Purpose, Slice, Stage};
 use crate::profile::Profile;
-use crate::step::{CELLS, Draw, Role, Step, Token, WIDTH};
+use crate::step::{CELLS, Draw, Role, Scores, Step, Token, WIDTH};
 use crate::weights::Weights;
 
 /// Dispatches after which an idle device is given its first work, while the rest of the step is encoded.
@@ -57,6 +57,8 @@ pub(crate) struct Executor {
     words: Vec<u32>,
     /// A step of draws alone, which names rows of logits.
     rows: Step,
+    /// Those of the step that was collected last.
+    pub(crate) scores: [Scores; WIDTH],
 }
 
 impl Executor {
@@ -91,6 +93,7 @@ impl Executor {
             submission_work: Target::of(profile).submission_work,
             words: Vec::with_capacity(layout.staging.batch.size as usize / 4),
             rows: Step::default(),
+            scores: Default::default(),
             layout,
         };
         let mut encoder = executor.encoder();
@@ -160,6 +163,7 @@ impl Executor {
         if (0..CELLS).any(|cell| frame.cells >> cell & 1 == 1 && results.cells[cell] == NOT_FINITE) {
             return Err(Error::NonFinite);
         }
+        self.scores = results.scores;
         Ok(results.cells)
     }
 

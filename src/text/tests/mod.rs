@@ -3,6 +3,7 @@
 mod chat;
 mod reply;
 mod tokenizer;
+mod tools;
 
 use std::sync::LazyLock;
 

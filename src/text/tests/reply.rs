@@ -14,6 +14,7 @@ fn stream(tokenizer: &Arc<Tokenizer>, ids: &[u32], stops: &[String], mode: Mode)
         let (whole, text) = match piece {
             Piece::Reasoning(text) => (&mut reasoning, text),
             Piece::Text(text) => (&mut answer, text),
+            Piece::Call(call) => panic!("no tool was offered: {call:?}"),
         };
         assert!(!text.is_empty());
         whole.push_str(&text);

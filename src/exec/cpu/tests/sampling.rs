@@ -6,7 +6,7 @@ use super::*;
 use crate::step::{Draw, Sampling, gumbel, mix};
 
 fn drawn(level: Level, logits: &[f32], sampling: Sampling, noise: u32) -> u32 {
-    let draw = Draw { row: 0, cell: 0, sampling, limit: u32::MAX, noise, recent: 0..0 };
+    let draw = Draw { sampling, noise, ..Draw::greedy(0, u32::MAX) };
     with_simd!(level, simd => sample::draw(simd, logits, &draw, &mut vec![0.0; logits.len()]))
 }
 
@@ -89,7 +89,8 @@ fn a_step_applies_each_draws_row_limit_and_recent_tokens() {
     );
     let sampling = Sampling { repeat_penalty: 2.0, ..Sampling::GREEDY };
     let draws = [(0, 0, 3, 0..0), (1, 1, 2, 0..0), (0, 2, 2, 0..0), (0, 3, 2, 0..1)];
-    let draws = draws.map(|(row, cell, limit, recent)| Draw { row, cell, sampling, limit, noise: 0, recent }).to_vec();
+    let draws =
+        draws.map(|(row, cell, limit, recent)| Draw { cell, sampling, recent, ..Draw::greedy(row, limit) }).to_vec();
     executor.run(&Step { draws, recent: vec![Token::Known(0)], ..step(Role::Prefill, &[0, 1], 0, &[0]) }).unwrap();
     assert_eq!([0, 1, 2, 3].map(|cell| executor.drawn(cell)), [2, 1, 0, 1]);
 }

@@ -70,7 +70,7 @@ fn logits(executor: &mut Executor, rows: std::ops::Range<usize>) -> Vec<f32> {
 }
 
 fn greedy(cell: u32) -> Draw {
-    Draw { row: 0, cell, sampling: Sampling::GREEDY, limit: u32::MAX, noise: 0, recent: 0..0 }
+    Draw { cell, ..Draw::greedy(0, u32::MAX) }
 }
 
 #[test]
