@@ -13,6 +13,8 @@ mod progress;
 mod reply;
 mod run;
 mod score;
+#[cfg(feature = "server")]
+mod serve;
 mod tokenize;
 
 use std::process::ExitCode;
@@ -23,6 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   snugfit run HuggingFaceTB/SmolLM2-135M-Instruct \"What is the capital of France?\"
   snugfit run model.gguf
+  snugfit serve model.gguf --port 8080
   snugfit embed sentence-transformers/all-MiniLM-L6-v2 \"A cat sleeps.\"
   snugfit plan model.gguf -c 16384 --memory 8GiB";
 
@@ -38,6 +41,9 @@ struct Cli {
 enum Command {
     /// Answer a prompt, or chat in the terminal
     Run(run::Args),
+    /// Answer HTTP requests in OpenAI's and Anthropic's formats
+    #[cfg(feature = "server")]
+    Serve(serve::Args),
     /// Print an embedding vector for each text
     Embed(embed::Args),
     /// Show where every byte would go, without loading or downloading the weights
@@ -58,6 +64,8 @@ fn main() -> ExitCode {
     let result = pollster::block_on(async {
         match Cli::parse().command {
             Command::Run(args) => run::main(args).await,
+            #[cfg(feature = "server")]
+            Command::Serve(args) => serve::main(args).await,
             Command::Embed(args) => embed::main(args).await,
             Command::Plan(args) => plan::main(args).await,
             Command::Bench(args) => bench::main(args).await,

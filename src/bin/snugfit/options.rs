@@ -165,7 +165,7 @@ fn quantize(text: &str) -> Result<Format, &'static str> {
 }
 
 /// Bytes. `G`, `GB` and `GiB` are all 2^30, as they are on a graphics card's box.
-fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size(text: &str) -> Result<u64, &'static str> {
     const ADVICE: &str = "give a size such as 6GiB, 6.5G or 512MiB";
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
