@@ -324,7 +324,7 @@ fn bad_arguments_get_a_cause_and_a_remedy() {
     for (line, words) in [
         ("run tiny.gguf hi --device cuda", "no CUDA path"),
         ("run tiny.gguf hi --device 99", "there is no device 99"),
-        ("run tiny.gguf hi --kv q8_0", "f16 only"),
+        ("run tiny.gguf hi --kv q5_1", "use f16, q8_0 or q4_0"),
         ("run tiny.gguf hi --memory lots", "such as 6GiB"),
         ("run tiny.gguf hi --quantize q5_0", "q8_0 or q4_0"),
         ("run tiny.gguf hi --top-p 2", "top-p is 2"),

@@ -44,6 +44,26 @@ fn scratch_does_not_depend_on_the_context() {
 }
 
 #[test]
+fn a_quantized_cache_is_as_small_as_ggmls_formats() {
+    let cache = |head_size, kind: &str, kv| {
+        let model = Synthetic::new(Shape { head_size, ..Shape::TINY }, "F16".parse().unwrap()).model().unwrap();
+        let device = profile(&format!(r#"{{"kind": "{kind}"}}"#));
+        let plan = Plan::new(&model, &device, &Options { kv, ..with_context(4096) }).unwrap();
+        assert_eq!(plan.report().kv, kv.to_string().to_lowercase());
+        (plan.report().device.cache + plan.report().host.cache) as f64
+    };
+    let bits =
+        |head_size, kind| Format::KV.map(|kv| 16.0 * cache(head_size, kind, kv) / cache(head_size, kind, Format::F16));
+    for head_size in [64, 96, 128, 512] {
+        assert_eq!([bits(head_size, "discrete"), bits(head_size, "cpu")], [[16.0, 8.5, 4.5]; 2]);
+    }
+    // The third block of a head of 80 is half empty, and has a whole scale.
+    assert_eq!(bits(80, "discrete"), [16.0, 8.6, 4.6]);
+    let refusal = Plan::new(&model("F16"), &Profile::default(), &Options { kv: Format::Q5_1, ..Options::default() });
+    assert!(refusal.unwrap_err().to_string().contains("use f16, q8_0 or q4_0"));
+}
+
+#[test]
 fn any_limits_and_budget_give_a_plan_within_them_or_alternatives_that_fit() {
     let models = [model("F16"), model("Q4_K_M")];
     let mut rng = fastrand::Rng::with_seed(1);

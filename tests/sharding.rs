@@ -5,7 +5,7 @@ mod support;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use snugfit::synthetic::{Shape, Synthetic};
-use snugfit::{Error, Options};
+use snugfit::{Error, Format, Options};
 use support::{On, is_full, load, logits, random_ids, row_errors, try_load};
 
 fn shapes() -> impl Strategy<Value = Shape> {
@@ -22,13 +22,16 @@ fn shapes() -> impl Strategy<Value = Shape> {
 
 fn options() -> impl Strategy<Value = Options> {
     let batch = prop::sample::select(vec![1, 13, 70, 512]);
-    (15.0..20.0, batch, any::<bool>()).prop_map(|(bits, batch, portable): (f64, _, _)| Options {
-        context: Some(200),
-        batch,
-        portable,
-        max_binding: Some(bits.exp2() as u64),
-        ..Options::default()
-    })
+    (15.0..20.0, batch, any::<bool>(), prop::sample::select(&Format::KV[..])).prop_map(
+        |(bits, batch, portable, kv): (f64, _, _, _)| Options {
+            kv,
+            context: Some(200),
+            batch,
+            portable,
+            max_binding: Some(bits.exp2() as u64),
+            ..Options::default()
+        },
+    )
 }
 
 proptest! {
@@ -56,9 +59,15 @@ proptest! {
         let planned = engine.report().device;
         prop_assert!(planned.largest_binding <= options.max_binding.unwrap());
 
-        let expected = logits(&mut load(&model, On::Cpu, &Options { context: Some(200), ..Options::default() }), &ids);
+        let expected = logits(&mut load(&model, On::Cpu, &Options { context: Some(200), kv: options.kv, ..Options::default() }), &ids);
         let (quartile, worst) = row_errors(&logits(&mut engine, &ids), &expected);
-        let tolerance = if mix.starts_with('Q') { 5e-2 } else { 4e-3 };
+        // Where two devices differ slightly, some keys and values round to different codes, which differ more.
+        let tolerance = match (mix.starts_with('Q'), options.kv) {
+            (true, Format::Q4_0) => 0.15,
+            (true, _) | (false, Format::Q4_0) => 5e-2,
+            (false, Format::Q8_0) => 1e-2,
+            (false, _) => 4e-3,
+        };
         prop_assert!(quartile < tolerance && worst < 2.0 * tolerance, "errors {quartile} and {worst}");
     }
 }

@@ -12,24 +12,47 @@ const BUNDLES = (GROUP + QUERIES - 1) / QUERIES;
 
 var<workgroup> queries: array<vec4f, QUERIES * 2 * UNITS>;
 var<workgroup> weights: array<vec4f, PAGE>;
-var<workgroup> partials: array<mat2x4f, QUERIES * THREADS>;
+// For each page, scores: [a share of the units, key]. At the end, sums of values: [query, thread, 2].
+var<workgroup> partials: array<vec4f, max(PACK, 2 * QUERIES) * THREADS>;
 
-fn score(base: u32, slot: u32) -> vec4f {
-    var scores = vec4f(0);
-#unroll unit in KEY_UNITS
-    let key = widen(pool[key_at(base, slot, unit)]);
+// The scores of this thread's key. PACK threads divide the units of a pack's keys, and then trade their sums.
+fn score(base: u32, thread: u32, last: u32) -> vec4f {
+    let share = select(thread / PAGE_PACKS, 0, PACK == 1);
+    let slot = thread % PAGE_PACKS * PACK;
+    var scores: array<vec4f, PACK>;
+#unroll t in PACK
+    scores[t] = vec4f(0);
+#end
+#unroll u in KEY_UNITS
+    let unit = share * KEY_UNITS + u;
+    if UNITS % PACK == 0 || unit < UNITS {
+        let pack = load_keys(base, min(slot, last) / PACK * PACK, unit);
+#unroll t in PACK
+        let key = widen(pack, t);
 #unroll q in QUERIES
-    let at = 2 * (q * UNITS + unit);
-    scores[q] = add_dot(add_dot(scores[q], queries[at], key[0]), queries[at + 1], key[1]);
+        let at = 2 * (q * UNITS + unit);
+        scores[t][q] = add_dot(add_dot(scores[t][q], queries[at], key[0]), queries[at + 1], key[1]);
 #end
 #end
-    return capped(scores);
+    }
+#end
+#if BLOCKS
+#unroll t in PACK
+    partials[share * PAGE + slot + t] = scores[t];
+#end
+    workgroupBarrier();
+    scores[0] = vec4f(0);
+#unroll other in PACK
+    scores[0] += partials[other * PAGE + thread];
+#end
+#end
+    return capped(scores[0]);
 }
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     let token = token_at(id.z);
-    if id.x * PAGE > token.position {
+    if part.first_key + id.x * PAGE > token.position {
         return;
     }
     let head = id.y / BUNDLES;
@@ -52,9 +75,10 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
     var peak = earlier;
     var total = vec4f(0);
     var sums: array<mat2x4f, QUERIES>;
-    let earliest = horizon(token.position);
+    let earliest = max(horizon(token.position), part.first_key);
+    let end = min(token.position + 1, part.end_key);
     let skipped = (earliest / PAGE + SPLITS - 1 - id.x) / SPLITS;
-    for (var first = (id.x + skipped * SPLITS) * PAGE; first <= token.position; first += SPLITS * PAGE) {
+    for (var first = (id.x + skipped * SPLITS) * PAGE; first < end; first += SPLITS * PAGE) {
         let page = page_of(token, first);
         if page >= part.pages {
             continue;
@@ -62,7 +86,7 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
         let base = page_base(page, head);
         let last = min(token.position - first, PAGE - 1);
         let seen = thread.index <= last && first + thread.index >= earliest;
-        let scores = select(vec4f(LOWEST), score(base, min(thread.index, last)), seen);
+        let scores = select(vec4f(LOWEST), score(base, thread.index, last), seen);
         let before = peak;
         peak = max(peak, workgroup_max(thread, scores));
         let kept = decay(before, peak);
@@ -73,21 +97,25 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
 #unroll q in QUERIES
         sums[q] *= kept[q];
 #end
-        // Four loads are in flight at a time.
-        for (var start = slice; start <= last; start += 4 * SLICES) {
-#unroll i in 4
-            let slot = min(start + i * SLICES, last);
-            let value = widen(pool[value_at(base, slot, unit)]);
-            let w = select(vec4f(0), weights[slot], start + i * SLICES <= last);
+        // LOADS packs are in flight at a time.
+        for (var start = slice; start <= last / PACK; start += LOADS * SLICES) {
+#unroll i in LOADS
+            let slot = min(start + i * SLICES, last / PACK) * PACK;
+            let pack = load_values(base, slot, unit, last);
+#unroll t in PACK
+            let value = widen(pack, t);
+            let w = select(vec4f(0), weights[slot + t], start + i * SLICES <= last / PACK);
 #unroll q in QUERIES
-            sums[q] = mat2x4f(fma(value[0], vec4f(w[q]), sums[q][0]), fma(value[1], vec4f(w[q]), sums[q][1]));
+            sums[q] = add_value(sums[q], value, w[q]);
+#end
 #end
 #end
         }
     }
 
 #unroll q in QUERIES
-    partials[q * THREADS + thread.index] = sums[q];
+    partials[2 * (q * THREADS + thread.index)] = sums[q][0];
+    partials[2 * (q * THREADS + thread.index) + 1] = sums[q][1];
 #end
     let carried = weight(earlier, peak);
     total = workgroup_sum(thread, total) + carried;
@@ -99,7 +127,8 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
             sum = mat2x4f(means[at], means[at + 1]) * carried[q];
         }
         for (var s = 0u; s < SLICES; s++) {
-            sum += partials[q * THREADS + s * UNITS + i % UNITS];
+            let other = 2 * (q * THREADS + s * UNITS + i % UNITS);
+            sum += mat2x4f(partials[other], partials[other + 1]);
         }
         means[at] = sum[0] * inverse(total[q]);
         means[at + 1] = sum[1] * inverse(total[q]);

@@ -38,6 +38,11 @@ fn across_team(thread: u32, value: vec4f, maximum: bool) -> vec4f {
     return result;
 }
 
+// Where a thread's k-th key is in the tile. Its keys come in runs of HELD, which one pack holds.
+fn own_key(lane: u32, k: u32) -> u32 {
+    return (k / HELD * LANES + lane) * HELD + k % HELD;
+}
+
 // One quad of four queries, turned so that each column holds one element of all four.
 fn query_columns(at: vec4u) -> mat4x4f {
     return transpose(mat4x4f(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]));
@@ -103,16 +108,19 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         for (var unit = 0u; unit < UNITS; unit++) {
             let low = query_columns(queries + 2 * unit);
             let high = query_columns(queries + 2 * unit + 1);
-#unroll k in KEYS
-            let key = widen(pool[key_at(base, first_slot + min(k * LANES + lane, last), unit)]);
-            scores[k] = add_product(add_product(scores[k], low, key[0]), high, key[1]);
+#unroll p in KEY_PACKS
+            let pack = load_keys(base, (first_slot + min(own_key(lane, p * HELD), last)) / HELD * HELD, unit);
+#unroll t in HELD
+            let key = widen(pack, t);
+            scores[p * HELD + t] = add_product(add_product(scores[p * HELD + t], low, key[0]), high, key[1]);
+#end
 #end
         }
 
         let before = peak;
 #unroll k in KEYS
         // A later key wraps around, and so is out of reach too.
-        let seen = positions - (first + k * LANES + lane) < vec4u(select(WINDOW, 0x80000000, WINDOW == 0));
+        let seen = positions - (first + own_key(lane, k)) < vec4u(select(WINDOW, 0x80000000, WINDOW == 0));
         scores[k] = select(vec4f(LOWEST), capped(scores[k] * part.scalar), seen);
         peak = max(peak, scores[k]);
 #end
@@ -121,7 +129,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         total *= kept;
 #unroll k in KEYS
         let own = weight(scores[k], peak);
-        weights[(k * LANES + lane) * TEAMS + team] = own;
+        weights[own_key(lane, k) * TEAMS + team] = own;
         total += own;
 #end
         meet();
@@ -132,14 +140,17 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
 #end
 #end
         // Keys past the last have no weight, so they may stand in for it.
-        for (var first_key = 0u; first_key <= last; first_key += STRIDE) {
-#unroll i in STRIDE
-            let w = weights[(first_key + i) * TEAMS + team];
+        for (var first_key = 0u; first_key <= last; first_key += LOADS * PACK) {
+#unroll i in LOADS
+            let slot = (first_slot + min(first_key + i * PACK, last)) / PACK * PACK;
 #unroll u in OWN_UNITS
-            let slot = first_slot + min(first_key + i, last);
-            let value = widen(pool[value_at(base, slot, min(u * LANES + lane, UNITS - 1))]);
+            let pack = load_values(base, slot, min(u * LANES + lane, UNITS - 1), first_slot + last);
+#unroll t in PACK
+            let value = widen(pack, t);
+            let w = weights[(first_key + i * PACK + t) * TEAMS + team];
 #unroll r in 4
-            sums[u][r] = mat2x4f(fma(value[0], vec4f(w[r]), sums[u][r][0]), fma(value[1], vec4f(w[r]), sums[u][r][1]));
+            sums[u][r] = add_value(sums[u][r], value, w[r]);
+#end
 #end
 #end
 #end

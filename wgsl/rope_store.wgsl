@@ -4,9 +4,6 @@
 #import lib/reduce
 #import lib/math
 
-#if STORES
-@group(0) @binding(3) var<storage, read_write> pool: array<vec4u>;
-#end
 @group(0) @binding(4) var<storage, read_write> qkv: array<f32>;
 // Each pair's turns a position, as a 64-bit fraction: low word, high word.
 @group(0) @binding(5) var<storage> turns: array<vec2u>;
@@ -17,7 +14,8 @@
 @group(0) @binding(7) var<storage> key_norm: array<f32>;
 #end
 
-var<workgroup> head: array<f32, SIZE>;
+// The query or the key, then the value.
+var<workgroup> head: array<f32, 2 * SIZE>;
 
 // Cosine and sine. Whole turns fall off the top of the integer product, so the angle is as exact at position
 // 1,000,000 as at 1. The series are spelled out because a GPU's own sine need only be good to 11 bits.
@@ -49,11 +47,48 @@ fn norm_weight(element: u32, is_query: bool) -> f32 {
     return select(weights.y, weights.x, is_query);
 }
 
+// The Walsh-Hadamard transform of each SPREAD elements of the query or key, which have been scaled for it.
+fn spread(thread: u32) {
+    for (var step = 1u; step < SPREAD; step *= 2) {
+        for (var pair = thread; pair < SIZE / 2; pair += THREADS) {
+            let at = 2 * pair - (pair & (step - 1));
+            let x = vec2f(head[at], head[at + step]);
+            head[at] = x.x + x.y;
+            head[at + step] = x.x - x.y;
+        }
+        workgroupBarrier();
+    }
+}
+
+#if STORES
+#if BLOCKS
+@group(0) @binding(3) var<storage, read_write> pool: array<u32>;
+
+#import lib/round
+#else
+@group(0) @binding(3) var<storage, read_write> pool: array<vec4u>;
+
 // Saturates; but what is not finite stays so, which a clamp would not see to.
 fn narrow(pair: vec2f) -> u32 {
     let broken = select(0x7e007e00u, 0, is_finite(pair.x) && is_finite(pair.y));
     return pack2x16float(clamp(pair, vec2f(-65504), vec2f(65504))) | broken;
 }
+
+fn store(thread: u32, base: u32, slot: u32) {
+    for (var unit = thread; unit < UNITS; unit += THREADS) {
+        var key: vec4u;
+        var value: vec4u;
+#unroll i in 4
+        let element = 8 * unit + 2 * i;
+        key[i] = narrow(vec2f(head[element], head[element + 1]));
+        value[i] = narrow(vec2f(head[SIZE + element], head[SIZE + element + 1]));
+#end
+        pool[key_at(base, slot, unit)] = key;
+        pool[value_at(base, slot, unit)] = value;
+    }
+}
+#end
+#end
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
@@ -80,8 +115,8 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
         let epsilon = bitcast<f32>(select(KEY_EPSILON, QUERY_EPSILON, is_query));
         scales.x = select(1, inverse_root(means.x, epsilon), select(KEY_NORM, QUERY_NORM, is_query) == 1);
         scales.y = select(1, inverse_root(means.y, bitcast<f32>(VALUE_EPSILON)), VALUE_NORM == 1);
-        storageBarrier();
     }
+    scales.x *= inverseSqrt(f32(SPREAD));
 #if PERIOD
     scales.x *= select(1, fma(part.scale, log(f32(1 + token.position / PERIOD)), 1), is_query);
 #end
@@ -93,29 +128,21 @@ fn main(thread: Thread, @builtin(workgroup_id) id: vec3u) {
             let turn = rotation(token.position, pair);
             x = x.x * turn + x.y * vec2f(-turn.y, turn.x);
         }
-        if is_query {
-            qkv[at + e.x] = x.x;
-            qkv[at + e.y] = x.y;
-        } else {
-            head[e.x] = x.x;
-            head[e.y] = x.y;
-        }
+        head[e.x] = x.x;
+        head[e.y] = x.y;
+        head[SIZE + e.x] = scales.y * qkv[value_start + e.x];
+        head[SIZE + e.y] = scales.y * qkv[value_start + e.y];
     }
-#if STORES
+    storageBarrier();
+    workgroupBarrier();
+    spread(thread.index);
     if is_query {
+        for (var i = thread.index; i < SIZE; i += THREADS) {
+            qkv[at + i] = head[i];
+        }
         return;
     }
-    workgroupBarrier();
-    for (var unit = thread.index; unit < UNITS; unit += THREADS) {
-        var key: vec4u;
-        var value: vec4u;
-#unroll i in 4
-        let element = 8 * unit + 2 * i;
-        key[i] = narrow(vec2f(head[element], head[element + 1]));
-        value[i] = narrow(scales.y * vec2f(qkv[value_start + element], qkv[value_start + element + 1]));
-#end
-        pool[key_at(page_base(page, id.x), token.position % PAGE, unit)] = key;
-        pool[value_at(page_base(page, id.x), token.position % PAGE, unit)] = value;
-    }
+#if STORES
+    store(thread.index, page_base(page, id.x), token.position % PAGE);
 #end
 }

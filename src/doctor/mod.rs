@@ -99,17 +99,30 @@ fn subjects() -> Vec<Subject> {
     all.extend([1, 7, 32_001, 49_954, 262_144].map(|rows| Subject::Head { rows }));
     let shapes = [(9, 3, 64), (7, 1, 80), (4, 4, 96), (8, 2, 128), (4, 2, 256), (2, 1, 8)];
     for (index, (heads, kv_heads, size)) in shapes.into_iter().enumerate() {
-        let (heads, pairs) =
-            (Heads { heads, kv_heads, size, window: None }, [Pairs::Adjacent, Pairs::Halves][index % 2]);
+        let (heads, pairs) = (Heads::new(heads, kv_heads, size), [Pairs::Adjacent, Pairs::Halves][index % 2]);
         all.push(Subject::Attention { heads, pairs, depth: 330, split: index % 3 == 2, extras: false });
     }
-    let heads = Heads { heads: 1, kv_heads: 1, size: 64, window: None };
+    let heads = Heads::new(1, 1, 64);
     all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 4400, split: false, extras: false });
     for (heads, size, window, split, extras) in
         [(4, 64, Some(100), false, true), (2, 128, Some(7), true, false), (3, 512, None, false, true)]
     {
-        let heads = Heads { heads, kv_heads: 1, size, window };
+        let heads = Heads { window, ..Heads::new(heads, 1, size) };
         all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 330, split, extras });
+    }
+    for format in [Format::Q8_0, Format::Q4_0] {
+        let shapes = [
+            (9, 3, 64, None),
+            (7, 1, 80, None),
+            (2, 2, 96, Some(37)),
+            (2, 1, 128, None),
+            (2, 1, 8, None),
+            (3, 1, 512, None),
+        ];
+        for (index, (heads, kv_heads, size, window)) in shapes.into_iter().enumerate() {
+            let (heads, split) = (Heads { heads, kv_heads, size, window, format }, index == 3);
+            all.push(Subject::Attention { heads, pairs: Pairs::Halves, depth: 330, split, extras: index % 3 == 2 });
+        }
     }
     all.push(Subject::Encoder);
     let recipes = [Recipe::LayerNorm, Recipe::PostNorm, Recipe::NormThenGate, Recipe::GateThenNorm, Recipe::OneGate];
@@ -181,9 +194,15 @@ impl Case {
                 Verdict { error: trial.errors.iter().sum::<f32>() / trial.errors.len() as f32, tolerance: 0.01 }
             }
             _ if rounds_inputs => Verdict { error: worst, tolerance: 3e-2 },
-            // Two devices may round a key or a value to different neighbours in f16.
-            _ if matches!(self.subject, Subject::Attention { .. }) => Verdict { error: worst, tolerance: 3e-3 },
-            _ => Verdict { error: worst, tolerance: 1e-4 },
+            // Two devices may round a key or a value to different neighbours.
+            _ => match setup.graph.caches.first().map(|heads| heads.format) {
+                Some(Format::Q4_0) => Verdict { error: worst, tolerance: 8e-2 },
+                Some(Format::Q8_0) => Verdict { error: worst, tolerance: 1e-2 },
+                Some(_) if matches!(self.subject, Subject::Attention { .. }) => {
+                    Verdict { error: worst, tolerance: 3e-3 }
+                }
+                _ => Verdict { error: worst, tolerance: 1e-4 },
+            },
         })
     }
 }

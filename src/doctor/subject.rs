@@ -104,8 +104,10 @@ impl fmt::Display for Subject {
                 if size > 1.0 { write!(f, ", inputs near {size}") } else { Ok(()) }
             }
             Self::Head { rows } => write!(f, "head of {rows} rows"),
-            Self::Attention { heads: Heads { heads, kv_heads, size, window }, depth, split, extras, .. } => {
-                write!(f, "attention {heads} on {kv_heads} heads of {size}, depth {depth}")?;
+            Self::Attention {
+                heads: Heads { heads, kv_heads, size, window, format }, depth, split, extras, ..
+            } => {
+                write!(f, "attention {heads} on {kv_heads} heads of {size}, depth {depth}, {format}")?;
                 let notes = [(window.is_some(), "window"), (split, "split cache"), (extras, "norms, cap and sinks")];
                 notes.iter().filter(|note| note.0).try_for_each(|note| write!(f, ", {}", note.1))
             }
@@ -170,20 +172,16 @@ impl Subject {
                 (bench.input(Format::F32, 32, 1.0), 32, bench.widening_steps(false))
             }
             Self::Attention { heads, pairs, depth, split, extras } => {
-                options.context = Some(depth);
+                (options.context, options.kv) = (Some(depth), heads.format);
                 if split {
-                    (options.batch, options.max_binding) = (20, Some(4 * (4 * PAGE * heads.size) as u64));
+                    (options.batch, options.max_binding) =
+                        (20, Some((16 * PAGE * heads.size * heads.format.code_bits().max(8) / 16) as u64));
                 }
                 let output = bench.attention(heads, pairs, extras, true);
                 (output, heads.heads * heads.size, bench.attention_steps(depth, options.batch))
             }
             Self::Encoder => {
-                let output = bench.attention(
-                    Heads { heads: 3, kv_heads: 3, size: 32, window: None },
-                    Pairs::Halves,
-                    false,
-                    false,
-                );
+                let output = bench.attention(Heads::new(3, 3, 32), Pairs::Halves, false, false);
                 (output, 96, vec![bench.step(Role::Prefill, &[(0..5, &[3]), (0..130, &[2, 0, 1])])])
             }
             Self::Blend(recipe) => (bench.blend(recipe, 1440), 1440, bench.widening_steps(true)),
@@ -202,8 +200,7 @@ impl Subject {
             }
             Self::FarRope => {
                 options.context = Some(FAR + PAGE);
-                let (qkv, _) =
-                    bench.rope_store(Heads { heads: 1, kv_heads: 1, size: 8, window: None }, Pairs::Adjacent, false);
+                let (qkv, _) = bench.rope_store(Heads::new(1, 1, 8), Pairs::Adjacent, false);
                 (qkv, 24, vec![bench.step(Role::Decode, &[(FAR..FAR + 5, &vec![0; FAR / PAGE + 1])])])
             }
             Self::Sample { vocabulary } => {

@@ -110,6 +110,11 @@ impl Graph {
         }
     }
 
+    /// Keeps every layer's keys and values in `format`, one of [`Format::KV`].
+    pub(crate) fn cache_in(&mut self, format: Format) {
+        self.caches.iter_mut().for_each(|heads| heads.format = format);
+    }
+
     /// Assigns values to a few buffers, like registers: values whose lives overlap never share one.
     /// Returns each value's buffer, and each buffer's width.
     pub(crate) fn registers(&self) -> (Vec<usize>, Vec<usize>) {

@@ -1,6 +1,7 @@
 //! The ops, and what they are made of.
 
 use super::{CacheId, StateId, ValueId, WeightId};
+use crate::quant::{Format, GROUP};
 
 /// A matrix that maps `cols` inputs to `rows` outputs, which are then multiplied by one optional vector, and have
 /// another added.
@@ -88,11 +89,29 @@ pub(crate) struct Heads {
     pub size: usize,
     /// A query sees only this many keys, its own included. The layer then lives in the window pages.
     pub window: Option<usize>,
+    /// How keys and values are kept: one of [`Format::KV`].
+    pub format: Format,
+}
+
+impl Heads {
+    /// A layer that sees all of its keys, in f16.
+    pub(crate) const fn new(heads: usize, kv_heads: usize, size: usize) -> Self {
+        Self { heads, kv_heads, size, window: None, format: Format::F16 }
+    }
+
+    pub(crate) fn is_quantized(self) -> bool {
+        self.format != Format::F16
+    }
+
+    /// Scales that one key or value has.
+    pub(crate) fn blocks(self) -> usize {
+        if self.is_quantized() { self.size.div_ceil(GROUP) } else { 0 }
+    }
 }
 
 /// Readies the heads of `qkv` for attention. The queries are at its start, and are changed in place: normed, rotated
 /// and warmed, in that order. Keys are normed and rotated, and values normed, on their way into the cache, as f16
-/// that saturates.
+/// that saturates. For a quantized cache, queries and keys are also spread, last of all (`quant/cache.rs`).
 #[derive(Clone, Debug)]
 pub(crate) struct RopeStore {
     pub qkv: ValueId,

@@ -2,6 +2,8 @@
 
 use super::{Kernel, Target};
 use crate::graph::{Attention, Heads, Pairs, RopeStore};
+use crate::quant::spread_size;
+use crate::step::PAGE;
 
 /// An attention layer, and the elements a token in the value that holds its queries.
 #[derive(Clone, Copy)]
@@ -12,9 +14,18 @@ pub(crate) struct Layer {
 
 impl Layer {
     fn kernel(self, source: &'static str) -> Kernel {
-        let Heads { heads, kv_heads, size, window } = self.heads;
+        let Heads { heads, kv_heads, size, window, .. } = self.heads;
         let shape = [("HEADS", heads), ("KV_HEADS", kv_heads), ("SIZE", size), ("QKV", self.stride)];
-        Kernel::new(source, &shape).with(&[("WINDOW", window.unwrap_or(0))])
+        Kernel::new(source, &shape).with(&[
+            ("WINDOW", window.unwrap_or(0)),
+            ("PACK", self.pack()),
+            ("BLOCKS", self.heads.blocks()),
+        ])
+    }
+
+    /// Tokens that share 16 bytes of the cache.
+    fn pack(self) -> usize {
+        16 / self.heads.format.code_bits()
     }
 }
 
@@ -25,6 +36,8 @@ impl Target {
         let [query, key, value] = epsilons.map(|epsilon| epsilon.unwrap_or(0.0).to_bits() as usize);
         self.reducing(layer.kernel("rope_store")).with(&[
             ("THREADS", if self.software { 8 } else { (layer.heads.size / 2).next_multiple_of(32) }),
+            ("SPREAD", if layer.heads.is_quantized() { spread_size(layer.heads.size) } else { 1 }),
+            ("TRIALS", layer.heads.format.trials()),
             ("PAIRS", op.rope.frequencies.len()),
             ("ADJACENT", (op.rope.pairs == Pairs::Adjacent).into()),
             ("STORES", op.stored.is_some().into()),
@@ -51,7 +64,8 @@ impl Target {
         self.reducing(layer.kernel("attention_decode")).with(&[
             ("SPLITS", splits),
             ("QUERIES", group.div_ceil(group.div_ceil(most))),
-            ("KEY_UNITS", size / 8),
+            ("KEY_UNITS", (size / 8).div_ceil(layer.pack())),
+            ("LOADS", (PAGE / layer.pack()).div_ceil(PAGE / (size / 8)).min(4)),
             ("CAP", op.cap.is_some().into()),
         ])
     }
@@ -74,7 +88,9 @@ impl Target {
             ("LANES", lanes),
             ("TEAMS", teams),
             ("KEYS", keys),
-            ("STRIDE", stride),
+            ("HELD", layer.pack().min(keys)),
+            ("KEY_PACKS", keys.div_ceil(layer.pack())),
+            ("LOADS", usize::div_ceil(stride, layer.pack())),
             ("OWN_UNITS", units.div_ceil(lanes)),
             ("CAP", op.cap.is_some().into()),
             ("SINKS", op.sinks.is_some().into()),

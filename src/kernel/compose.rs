@@ -21,7 +21,7 @@ macro_rules! sources {
 pub(super) const SOURCES: &[(&str, &str)] = sources! {
     "attention_decode" "attention_merge" "attention_prefill" "bandwidth" "embed" "matmul" "matvec" "prepare"
     "blend" "conv" "experts_group" "experts_sum" "recur" "rope_store" "route" "sample" "sample_peaks" "stamp"
-    "lib/activation" "lib/routes" "matmul/tokens"
+    "lib/activation" "lib/round" "lib/routes" "matmul/tokens"
     "lib/attend" "lib/bytes" "lib/cache" "lib/input" "lib/math" "lib/output" "lib/reduce" "lib/results" "lib/step"
     "lib/weights" "matmul/float" "matmul/integer" "matvec/float" "matvec/integer"
     "quant/f32" "quant/f16" "quant/bf16" "quant/q4_0" "quant/q4_1" "quant/q5_0" "quant/q5_1" "quant/q8_0"

@@ -66,7 +66,8 @@ impl Kernel {
         let format = self.format.map(|format| format!(" {format}")).unwrap_or_default();
         let integer = if self.constant("INTEGER") == 1 { " integer" } else { "" };
         let experts = if self.format.is_some() && self.constant("USED") > 0 { " experts" } else { "" };
-        format!("{}{format}{integer}{experts}", self.source)
+        let cache = ["", "", " q8_0", "", " q4_0"][self.constant("PACK")];
+        format!("{}{format}{integer}{experts}{cache}", self.source)
     }
 }
 

@@ -228,7 +228,7 @@ impl<'a> Settings<'a> {
         self.allow((8..=MAX_HEAD_SIZE).contains(&size) && size.is_multiple_of(8), key_size, &feature)?;
         let same = self.size(value_size)?.is_none_or(|value| value == size);
         self.allow(same, value_size, "keys and values of different sizes")?;
-        Ok(Heads { heads, kv_heads, size, window: None })
+        Ok(Heads::new(heads, kv_heads, size))
     }
 }
 

@@ -62,7 +62,7 @@ fn assert_refused(header: &Header, expected: &str) {
 fn a_layer_is_six_ops_and_tied_embeddings_are_one_weight() {
     let graph = graph(&gguf(Shape { heads: 7, kv_heads: 1, head_size: 80, tied: true, ..Shape::TINY })).unwrap();
     assert_eq!(graph.ops.len(), 1 + 6 * 2);
-    assert_eq!(graph.caches, [Heads { heads: 7, kv_heads: 1, size: 80, window: None }; 2]);
+    assert_eq!(graph.caches, [Heads::new(7, 1, 80); 2]);
     assert_eq!(graph.widths[..4], [256, 9 * 80, 7 * 80, 512]);
     assert!(matches!(graph.ops[0], Op::Embed { table, .. } if table == graph.head.matrix.weight));
     assert_eq!(rope(&graph).pairs, Pairs::Adjacent);

@@ -55,7 +55,7 @@ pub(crate) struct Footprint {
 pub(crate) struct Buffers {
     /// One for each of the graph's weights.
     pub weights: Vec<u64>,
-    /// f16, for each layer: `[pages, kv_heads]` of keys `[size, PAGE]` and values `[PAGE, padded_size]`.
+    /// For each layer: `[pages, kv_heads]` of [`Heads::page_parts`].
     pub caches: Vec<u64>,
     /// f32, for each recurrent op: `[slots]` of [`State::pieces`].
     pub states: Vec<u64>,
@@ -88,9 +88,16 @@ impl Heads {
         self.size.next_multiple_of(MAX_LANES)
     }
 
-    /// Halves in one KV head's part of a page.
-    pub(crate) fn page_halves(self) -> usize {
-        PAGE * (self.size + self.padded_size())
+    /// The bytes at which the keys, the values and the scales end, in one KV head's part of a page.
+    pub(crate) fn page_parts(self) -> [usize; 3] {
+        let row = self.size * self.format.code_bits() / 8;
+        let values = PAGE * (row + (self.padded_size() * self.format.code_bits() / 8).next_multiple_of(MAX_LANES));
+        [PAGE * row, values, values + 4 * PAGE * self.blocks()]
+    }
+
+    /// Floats that such a part is decoded into, if it is quantized.
+    pub(crate) fn page_floats(self) -> usize {
+        if self.is_quantized() { PAGE * (self.size + self.padded_size()) } else { 0 }
     }
 
     /// Floats in one query's running softmax: its weighted values, a vector of weights, and its largest score.
@@ -154,10 +161,11 @@ impl Buffers {
             users.map(size).max().unwrap_or(0)
         };
         let cache = |heads: &Heads| {
-            bytes(&[if heads.window.is_some() { window_pages } else { pages }, heads.kv_heads, heads.page_halves(), 2])
+            bytes(&[if heads.window.is_some() { window_pages } else { pages }, heads.kv_heads, heads.page_parts()[2]])
         };
         let most = |floats: fn(Heads) -> usize| graph.caches.iter().copied().map(floats).max().unwrap_or(0);
-        let mut workspace = (2 * TASK_TOKENS * STRIP).max(TASK_QUERIES * most(Heads::state_floats));
+        let mut workspace =
+            (2 * TASK_TOKENS * STRIP).max(most(|heads| TASK_QUERIES * heads.state_floats() + heads.page_floats()));
         let (mut interim, mut used) = (bytes(&[SPLITS, most(|heads| heads.heads * heads.state_floats()), 4]), 0);
         for op in &graph.ops {
             match op {

@@ -131,6 +131,7 @@ impl Plan {
     pub(crate) fn of_graph(mut graph: Graph, trained: usize, profile: &Profile, options: &Options) -> Result<Self> {
         options.validate()?;
         options.quantize.into_iter().for_each(|format| graph.quantize(format));
+        graph.cache_in(options.kv);
         let wanted = options.context.unwrap_or(trained.min(DEFAULT_CONTEXT));
         if let Some(most) = graph.positions().filter(|&most| wanted > most) {
             return Err(Error::Invalid(format!(
@@ -145,7 +146,7 @@ impl Plan {
         if let (None, Some(context)) = (options.context, shorter) {
             attempt = planner.fit(context)?;
         }
-        let (sizes, mut report) = (attempt.sizes, attempt.report(&profile));
+        let (sizes, mut report) = (attempt.sizes, attempt.report(&profile, options.kv));
         if !report.fits {
             report.alternatives = planner.alternatives(wanted, shorter)?;
         }
@@ -204,7 +205,7 @@ impl Attempt {
             && self.host.total <= self.host.budget.unwrap_or(u64::MAX)
     }
 
-    fn report(&self, profile: &Profile) -> Report {
+    fn report(&self, profile: &Profile, kv: Format) -> Report {
         Report {
             fits: self.fits(),
             model: String::new(),
@@ -213,7 +214,7 @@ impl Attempt {
             context: self.sizes.context,
             batch: self.sizes.batch,
             parallel: self.sizes.parallel,
-            kv: "f16",
+            kv: kv.name().to_lowercase(),
             device: self.device,
             host: self.host,
             notes: Vec::new(),

@@ -29,6 +29,8 @@ pub struct Options {
     pub portable: bool,
     /// Quantizes float weights while loading: [`Format::Q8_0`] or [`Format::Q4_0`].
     pub quantize: Option<Format>,
+    /// The precision of the KV cache: one of [`Format::KV`]. It is never lowered unasked.
+    pub kv: Format,
 }
 
 impl Default for Options {
@@ -42,6 +44,7 @@ impl Default for Options {
             max_binding: None,
             portable: false,
             quantize: None,
+            kv: Format::F16,
         }
     }
 }
@@ -58,6 +61,9 @@ impl Options {
             if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
                 return Err(Error::Invalid(format!("{name} is {value}\n  give a number from 1 to {most}")));
             }
+        }
+        if !Format::KV.contains(&self.kv) {
+            return Err(Error::Invalid(format!("cannot keep the KV cache in {}\n  use f16, q8_0 or q4_0", self.kv)));
         }
         match self.quantize {
             None | Some(Format::Q8_0 | Format::Q4_0) => Ok(()),

@@ -87,8 +87,8 @@ pub struct Report {
     pub batch: usize,
     /// Requests that run at once.
     pub parallel: usize,
-    /// The precision of the KV cache.
-    pub kv: &'static str,
+    /// The precision of the KV cache: `f16`, `q8_0` or `q4_0`.
+    pub kv: String,
     /// Memory on the GPU; zeros on the CPU.
     pub device: DeviceMemory,
     /// Memory on the host.

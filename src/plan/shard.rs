@@ -138,9 +138,9 @@ pub(super) struct Pool {
     pub slice: Slice,
 }
 
-/// Bytes in one page of one KV head: keys and values, f16.
+/// Bytes in one page of one KV head: keys and values, and if they are quantized a scale for each 32 or fewer.
 pub(super) fn page_bytes(heads: Heads) -> u64 {
-    (2 * 2 * PAGE * heads.size) as u64
+    (2 * PAGE * (heads.size * heads.format.code_bits() / 8 + 2 * heads.blocks())) as u64
 }
 
 /// Places a layer's cache: whole if it fits a binding, else split by head, else by head and by page.

@@ -4,6 +4,7 @@
 //! `weight = scale * (q - zero) + offset`, with an 8-bit `q` and a scale and an offset for each 16.
 
 mod block;
+mod cache;
 mod codes;
 pub(crate) mod decoders;
 mod encode;
@@ -13,6 +14,7 @@ mod tests;
 mod tile;
 
 pub(crate) use block::{Group, Tiled, decode};
+pub(crate) use cache::{round_block, spread, spread_size};
 pub(crate) use encode::{all_finite, encode, randomize};
 pub(crate) use tile::Tiling;
 

@@ -96,3 +96,25 @@ fn all_finite_agrees_with_the_decoder_wherever_damage_falls() {
         }
     }
 }
+
+#[test]
+fn the_kv_cache_rounds_no_worse_than_ggmls_encoders_at_any_magnitude() {
+    let mut rng = Rng::with_seed(5);
+    let values: Vec<f32> = (0..200 * GROUP).map(|_| (0..6).map(|_| rng.f32() - 0.5).sum()).collect();
+    let squared_error = |found: &[f32]| values.iter().zip(found).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
+    for (format, most) in [(Format::Q8_0, 1.02), (Format::Q4_0, 0.92)] {
+        let (mut bytes, mut theirs) = (vec![0; format.bytes(values.len() as u64) as usize], values.clone());
+        encode(format, &values, &mut bytes);
+        decode(format, &bytes, &mut theirs);
+        for size in [1e-20, 1.0, 7e4, 1e30] {
+            let round = |block: &[f32]| {
+                let (scale, codes) = round_block(format, &Vec::from_iter(block.iter().map(|x| x * size)));
+                codes.map(|code| scale.to_f32() / size * (f32::from(code) - format.zero_code()))
+            };
+            let ratio = squared_error(&Vec::from_iter(values.chunks(GROUP).flat_map(round))) / squared_error(&theirs);
+            assert!(ratio < most, "{format} near {size}: {ratio}");
+        }
+        assert_eq!(round_block(format, &[0.0; 8]).0.to_f32(), 0.0);
+        assert!([f32::NAN, f32::NEG_INFINITY].iter().all(|&x| round_block(format, &[1.0, x]).0.is_nan()));
+    }
+}

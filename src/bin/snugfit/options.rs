@@ -50,9 +50,9 @@ pub struct PlanArgs {
     /// CPU threads [default: one a physical core]
     #[arg(short, long, value_name = "N")]
     pub threads: Option<usize>,
-    /// Precision of the KV cache; only f16 so far
+    /// Precision of the KV cache: f16, q8_0 (about half the size) or q4_0 (about a quarter)
     #[arg(long = "kv", value_name = "TYPE", default_value = "f16", value_parser = kv)]
-    _kv: Format,
+    kv: Format,
     /// Memory budget, the driver's reserve included, such as 6GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
@@ -69,8 +69,8 @@ pub struct PlanArgs {
 
 impl PlanArgs {
     pub fn options(&self) -> Options {
-        let Self { context, batch, parallel, threads, memory, max_binding, portable, quantize, .. } = *self;
-        Options { context, batch, parallel, threads, memory, max_binding, portable, quantize }
+        let Self { context, batch, parallel, threads, memory, max_binding, portable, quantize, kv, .. } = *self;
+        Options { context, batch, parallel, threads, memory, max_binding, portable, quantize, kv }
     }
 
     /// The options for a job of a known length, which is the context unless `-c` gives a longer one.
@@ -152,9 +152,7 @@ impl<T: FromStr> FromStr for OrOpen<T> {
 }
 
 fn kv(text: &str) -> Result<Format, &'static str> {
-    text.eq_ignore_ascii_case("f16")
-        .then_some(Format::F16)
-        .ok_or("this version keeps the KV cache in f16 only\n  to save memory, lower -c")
+    Format::KV.into_iter().find(|each| each.name().eq_ignore_ascii_case(text)).ok_or("use f16, q8_0 or q4_0")
 }
 
 fn quantize(text: &str) -> Result<Format, &'static str> {

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::cache::widen;
 use super::math::soft_cap;
 use super::memory::Divided;
 use super::pool::Pool;
@@ -68,9 +69,10 @@ impl Layer<'_> {
             let keys = |query: usize| self.visible(run, run.tokens.start + query / self.group());
             let span = keys(first).start / PAGE..keys(queries.end - 1).end.div_ceil(PAGE);
             let task = Task { layer: self, kv_head: task / blocks, run, token: run.tokens.start, queries };
-            task.attend(&pages(step, run, self.heads)[span.clone()], span.start * PAGE, workspace);
+            let (wide, states) = workspace.split_at_mut(self.heads.page_floats());
+            task.attend(&pages(step, run, self.heads)[span.clone()], span.start * PAGE, states, wide);
             with_simd!(self.level, simd => {
-                for (query, state) in task.queries.clone().zip(workspace.chunks_exact(self.heads.state_floats())) {
+                for (query, state) in task.queries.clone().zip(states.chunks_exact(self.heads.state_floats())) {
                     let (token, head) = task.locate(query);
                     // SAFETY: one task has this head of this token.
                     let out = unsafe { out.part((token * heads + head) * size, size) };
@@ -89,10 +91,10 @@ impl Layer<'_> {
         let length = pages.len().div_ceil(SPLITS).max(SPLIT_PAGES);
         let (count, group, state) = (pages.len().div_ceil(length), self.group(), self.heads.state_floats());
         let splits = &mut splits[..self.heads.heads * count * state];
-        pool.run_on(splits, group * state, |task, states, _| {
+        pool.run_on(splits, group * state, |task, states, wide| {
             let first = task % count * length;
             let task = Task { layer: self, kv_head: task / count, run, token, queries: 0..group };
-            task.attend(&pages[first..pages.len().min(first + length)], (skipped + first) * PAGE, states);
+            task.attend(&pages[first..pages.len().min(first + length)], (skipped + first) * PAGE, states, wide);
         });
         with_simd!(self.level, simd => for (head, out) in out.chunks_exact_mut(self.heads.size).enumerate() {
             let first = head / group * count * group + head % group;
@@ -146,19 +148,24 @@ impl Task<'_> {
     }
 
     /// Leaves in `states` each query's softmax over `pages`, the first of which starts at position `start`.
-    fn attend(&self, pages: &[u32], start: usize, states: &mut [f32]) {
+    /// `wide` is room for a quantized page as floats.
+    fn attend(&self, pages: &[u32], start: usize, states: &mut [f32], wide: &mut [f32]) {
         let Layer { level, heads, cache, .. } = *self.layer;
-        let (state, page_bytes) = (heads.state_floats(), 2 * heads.page_halves());
+        let (state, page_bytes) = (heads.state_floats(), heads.page_parts()[2]);
         let states = &mut states[..self.queries.len() * state];
         states.fill(0.0);
         states.chunks_exact_mut(state).for_each(|state| state[heads.padded_size() + MAX_LANES] = f32::NEG_INFINITY);
         let bytes = |page: &u32| &cache[(*page as usize * heads.kv_heads + self.kv_head) * page_bytes..][..page_bytes];
         for (index, page) in pages.iter().enumerate() {
             let (mut query, start) = (self.queries.start, start + index * PAGE);
+            let (own, next) = (bytes(page), bytes(pages.get(index + 1).unwrap_or(page)).as_ptr());
+            if heads.is_quantized() {
+                with_simd!(level, simd => widen(simd, heads, own, next, wide));
+            }
             while query < self.queries.end {
                 // Only the first queries through a page ask for the next.
-                let next = pages.get(index + 1).filter(|_| query == self.queries.start).unwrap_or(page);
-                let page = Page { bytes: bytes(page), next: bytes(next).as_ptr(), start };
+                let next = if query == self.queries.start { next } else { own.as_ptr() };
+                let page = Page { bytes: own, wide: heads.is_quantized().then_some(&*wide), next, start };
                 let states = &mut states[(query - self.queries.start) * state..];
                 query += with_simd!(level, simd => match self.queries.end - query {
                     1 => kernel!(simd, self.block::<_, 1>(simd, query, page, states)),
@@ -237,6 +244,8 @@ impl Task<'_> {
 #[derive(Clone, Copy)]
 struct Page<'a> {
     bytes: &'a [u8],
+    /// Its elements, if those bytes are not f16.
+    wide: Option<&'a [f32]>,
     /// The page to ask memory for, line by line, while this one is read.
     next: *const u8,
     /// The position of its first cell.
@@ -244,10 +253,17 @@ struct Page<'a> {
 }
 
 impl Page<'_> {
-    /// `R` vectors from the half at `at`.
+    /// `R` vectors from the element at `at`.
     #[inline(always)]
     fn load<S: Simd, const R: usize>(self, simd: S, at: usize) -> [Floats<S>; R] {
-        let (bytes, mut vectors) = (&self.bytes[2 * at..][..2 * R * S::LANES], [Floats::splat(simd, 0.0); R]);
+        let mut vectors = [Floats::splat(simd, 0.0); R];
+        if let Some(wide) = self.wide {
+            for (vector, floats) in vectors.iter_mut().zip(wide[at..][..R * S::LANES].chunks_exact(S::LANES)) {
+                *vector = Floats::load(simd, floats);
+            }
+            return vectors;
+        }
+        let bytes = &self.bytes[2 * at..][..2 * R * S::LANES];
         prefetch(simd, self.next.wrapping_add(2 * at), bytes.len());
         for (vector, bytes) in vectors.iter_mut().zip(bytes.chunks_exact(2 * S::LANES)) {
             *vector = Floats::load_halves(simd, bytes);

@@ -4,6 +4,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod cache;
 mod experts;
 mod forward;
 mod input;

@@ -1,13 +1,14 @@
 //! Norms and rotates queries and keys, and stores keys and values in their pages.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use super::Context;
+use super::cache::Cell;
 use super::math::normalise;
 use super::memory::Divided;
 use super::pool::Pool;
 use crate::graph::{Heads, Norm, Pairs, Rope, RopeStore};
+use crate::quant::spread;
 use crate::simd::with_simd;
 use crate::step::{PAGE, Run, Step};
 
@@ -38,11 +39,13 @@ pub(super) fn tabulate(pool: &mut Pool, step: &Step, rope: &Rope, turns: &mut [f
 }
 
 impl Context<'_> {
-    pub(super) fn rope_store(self, pool: &mut Pool, op: &RopeStore, turns: &[f32], qkv: &mut [f32], cache: &mut [f16]) {
+    pub(super) fn rope_store(self, pool: &mut Pool, op: &RopeStore, turns: &[f32], qkv: &mut [f32], cache: &mut [u8]) {
         let (heads, width) = (self.graph.caches[op.cache.0], self.graph.widths[op.qkv.0]);
         let (size, turn, cache) = (heads.size, 2 * op.rope.frequencies.len(), Divided::new(cache));
+        let page_bytes = heads.page_parts()[2];
         pool.run_on(qkv, TASK * width, |task, rows, workspace| {
-            let (floats, halves) = workspace.split_at_mut(size);
+            let (key, rest) = workspace.split_at_mut(size);
+            let (value, halves) = rest.split_at_mut(size);
             let halves: &mut [f16] = &mut bytemuck::cast_slice_mut(halves)[..size];
             with_simd!(self.level, simd => for (token, row) in (task * TASK..).zip(rows.chunks_exact_mut(width)) {
                 let ((position, run), turns) = (place(self.step, token), &turns[token * turn..][..turn]);
@@ -55,27 +58,28 @@ impl Context<'_> {
                     if let Some(warmth) = warmth {
                         query.iter_mut().for_each(|value| *value *= warmth);
                     }
+                    if heads.is_quantized() {
+                        spread(query);
+                    }
                 }
                 let Some([keys, values]) = op.stored else { continue };
-                let (page, cell) = (pages(self.step, run, heads)[position / PAGE] as usize, position % PAGE);
+                let (page, slot) = (pages(self.step, run, heads)[position / PAGE] as usize, position % PAGE);
                 for head in 0..heads.kv_heads {
-                    let first = (page * heads.kv_heads + head) * heads.page_halves();
-                    floats.copy_from_slice(&row[keys + head * size..][..size]);
+                    key.copy_from_slice(&row[keys + head * size..][..size]);
                     if let Some(Norm { weight, epsilon }) = op.key_norm {
-                        normalise(simd, floats, Some(self.vector(weight)), epsilon);
+                        normalise(simd, key, Some(self.vector(weight)), epsilon);
                     }
-                    rotate(op.rope.pairs, turns, floats);
-                    narrow(floats, halves);
-                    for (element, &half) in halves.iter().enumerate() {
-                        // SAFETY: no two tokens of a step stand in the same cell.
-                        unsafe { cache.part(first + element * PAGE + cell, 1)[0] = half };
+                    rotate(op.rope.pairs, turns, key);
+                    if heads.is_quantized() {
+                        spread(key);
                     }
-                    floats.copy_from_slice(&row[values + head * size..][..size]);
+                    value.copy_from_slice(&row[values + head * size..][..size]);
                     if let Some(epsilon) = op.value_norm {
-                        normalise(simd, floats, None, epsilon);
+                        normalise(simd, value, None, epsilon);
                     }
-                    // SAFETY: as above.
-                    narrow(floats, unsafe { cache.part(first + size * PAGE + cell * heads.padded_size(), size) });
+                    let start = (page * heads.kv_heads + head) * page_bytes;
+                    // SAFETY: no two tokens of a step stand in the same cell.
+                    unsafe { Cell { heads, pool: cache, start, slot }.store(key, value, halves) };
                 }
             });
         });
@@ -102,13 +106,4 @@ fn rotate(pairs: Pairs, turns: &[f32], head: &mut [f32]) {
             }
         }
     }
-}
-
-/// Saturates, but keeps NaN.
-#[inline(always)]
-fn narrow(floats: &mut [f32], halves: &mut [f16]) {
-    for value in &mut *floats {
-        *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-    }
-    halves.convert_from_f32_slice(floats);
 }

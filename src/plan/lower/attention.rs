@@ -13,6 +13,10 @@ use crate::step::PAGE;
 
 /// The most keys that one prefill dispatch attends to, which bounds its time at any depth.
 pub(in crate::plan) const KEY_WINDOW: usize = 4096;
+/// The most positions that it looks through for those keys, and the most pages that one split of a decode dispatch
+/// does. These keep a thread's loops well within the 65,535 rounds after which Mesa 22's lavapipe silently ends them.
+const KEY_SEARCH: usize = 1 << 16;
+const SPLIT_PAGES: usize = 1024;
 
 /// The positions that each prefill dispatch over a pool covers.
 pub(in crate::plan) fn key_windows(
@@ -21,16 +25,22 @@ pub(in crate::plan) fn key_windows(
     sizes: Sizes,
 ) -> impl Iterator<Item = Range<usize>> + use<> {
     // A small pool, or a short sliding window, bounds a dispatch's keys by itself.
-    let most = heads.window.unwrap_or(usize::MAX).min(pool.pages.len() * PAGE);
-    pieces(0..sizes.pages * PAGE, if most > KEY_WINDOW { KEY_WINDOW } else { usize::MAX })
+    let size = if pool.pages.len() * PAGE > KEY_WINDOW { KEY_WINDOW } else { KEY_SEARCH };
+    spans(heads, sizes, size, KEY_WINDOW)
 }
 
-fn pool_part(pool: &Pool, scalar: f32) -> Part {
+/// All positions in pieces of `size`; or in one, if the layer's window is no longer than `short`.
+fn spans(heads: Heads, sizes: Sizes, size: usize, short: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    pieces(0..sizes.pages * PAGE, if heads.window.is_some_and(|window| window <= short) { usize::MAX } else { size })
+}
+
+fn pool_part(pool: &Pool, keys: Range<usize>, scalar: f32) -> Part {
     Part {
         first_page: pool.pages.start as u32,
         pages: pool.pages.len() as u32,
-        end_key: u32::MAX,
-        resume: (pool.pages.start > 0).into(),
+        first_key: keys.start as u32,
+        end_key: keys.end as u32,
+        resume: (pool.pages.start > 0 || keys.start > 0).into(),
         scalar,
         ..Part::over(&pool.heads)
     }
@@ -52,7 +62,8 @@ impl Lowering<'_> {
                 self.vector(7, op.key_norm.map(|norm| norm.weight)),
             ];
             let heads = pool.heads.len() * (usize::from(stores) + layer.heads.heads / layer.heads.kv_heads);
-            let part = Part { scale: op.warmth.map_or(0.0, |(beta, _)| beta), ..pool_part(pool, op.rope.magnitude) };
+            let part =
+                Part { scale: op.warmth.map_or(0.0, |(beta, _)| beta), ..pool_part(pool, 0..0, op.rope.magnitude) };
             self.emit(self.target.rope_store(layer, op), part, &bindings, [fixed(heads, 1), EACH_TOKEN, Axis::ONE]);
         }
     }
@@ -83,7 +94,10 @@ impl Lowering<'_> {
             let kernel = self.target.attention_decode(layer, op, splits);
             let bundles = (heads.heads / heads.kv_heads).div_ceil(kernel.constant("QUERIES"));
             let grid = [Axis(Count::Pages(splits), 1), fixed(pool.heads.len() * bundles, 1), EACH_TOKEN];
-            self.attend(op, pool, (kernel, pool_part(pool, op.scale), grid), scratch.means);
+            let span = splits * SPLIT_PAGES * PAGE;
+            for keys in spans(heads, self.placed.sizes, span, span) {
+                self.attend(op, pool, (kernel.clone(), pool_part(pool, keys, op.scale), grid), scratch.means);
+            }
         }
         let bindings = [
             Some(Binding(4, Read, scratch.means)),
@@ -102,9 +116,7 @@ impl Lowering<'_> {
                 let kernel = self.target.attention_prefill(layer, op);
                 let rows = Count::LongestRun(layer.heads.heads / layer.heads.kv_heads);
                 let grid = [Axis(rows, 4 * kernel.constant("TEAMS")), fixed(pool.heads.len(), 1), EACH_RUN];
-                let mut part = pool_part(pool, op.scale);
-                (part.first_key, part.end_key) = (keys.start as u32, keys.end as u32);
-                part.resume |= u32::from(keys.start > 0);
+                let part = pool_part(pool, keys, op.scale);
                 self.attend(op, pool, (kernel, part, grid), self.placed.values[op.output.0]);
             }
         }

@@ -17,7 +17,7 @@ fn attention_takes_any_group_and_head_size() {
     let shapes = [(7, 1, 8, 1100), (9, 3, 64, 140), (4, 2, 80, 70), (2, 2, 24, 200), (50, 1, 16, 9), (4, 1, 256, 66)];
     let sizes = (8..=256).step_by(8).chain([504, 512]).map(|size| (2, 1, size, 5));
     for (heads, kv_heads, size, tokens) in shapes.into_iter().chain(sizes) {
-        let heads = Heads { heads, kv_heads, size, window: None };
+        let heads = Heads::new(heads, kv_heads, size);
         let model = attention(heads, tokens, 1.0, |draft| match kv_heads {
             1 => rope(Pairs::Adjacent, size / 2),
             _ => Rope { divisors: Some(draft.vector(size / 4)), magnitude: 1.2, ..rope(Pairs::Halves, size / 4) },
@@ -29,15 +29,27 @@ fn attention_takes_any_group_and_head_size() {
 
 #[test]
 fn the_cache_saturates() {
-    let model = attention(Heads { heads: 2, kv_heads: 1, size: 16, window: None }, 20, 7e4, |_| rope(Pairs::Halves, 8));
+    let model = attention(Heads::new(2, 1, 16), 20, 7e4, |_| rope(Pairs::Halves, 8));
     check(&model, 20, 1e-3, "keys and values past f16");
+}
+
+#[test]
+fn a_quantized_cache_takes_any_head_size_and_large_activations() {
+    let shapes = [(7, 1, 8, 200), (9, 3, 64, 140), (4, 2, 80, 70), (2, 2, 24, 70), (2, 1, 96, 70), (2, 1, 512, 9)];
+    // A code that rounds the other way in f32 than in f64 sets the tolerance.
+    for (format, tolerance) in [(Format::Q8_0, 1e-2), (Format::Q4_0, 5e-2)] {
+        for (heads, kv_heads, size, tokens) in shapes {
+            let heads = Heads { format, window: (size == 24).then_some(9), ..Heads::new(heads, kv_heads, size) };
+            let model = attention(heads, tokens, if size == 96 { 7e6 } else { 1.0 }, |_| rope(Pairs::Halves, size / 2));
+            check(&model, tokens, tolerance, &format!("{heads:?}"));
+        }
+    }
 }
 
 #[test]
 fn angles_are_exact_at_position_one_million() {
     const POSITION: usize = 1_000_000;
-    let mut model =
-        attention(Heads { heads: 1, kv_heads: 1, size: 64, window: None }, 1, 1.0, |_| rope(Pairs::Halves, 32));
+    let mut model = attention(Heads::new(1, 1, 64), 1, 1.0, |_| rope(Pairs::Halves, 32));
     let expected = Reference::new(&model, &[0], POSITION).values[0][0][..64].to_vec();
     model.graph.ops.pop();
     model.graph.head.input = ValueId(0);
@@ -61,7 +73,7 @@ fn varied(heads: Heads, tokens: usize, change: impl FnOnce(&mut Draft, &mut Rope
     draft.finish(attend.output, queries)
 }
 
-const HEADS: Heads = Heads { heads: 6, kv_heads: 2, size: 24, window: None };
+const HEADS: Heads = Heads::new(6, 2, 24);
 
 #[test]
 fn a_window_hides_older_keys_and_frees_their_pages() {
@@ -93,12 +105,14 @@ fn heads_are_normed_and_warmed_and_keys_can_be_values() {
 
 #[test]
 fn a_layer_reads_the_cache_of_an_earlier_one() {
-    let model = varied(Heads { window: Some(30), ..HEADS }, 150, |draft, store, attend| {
-        draft.builder.push(Op::RopeStore(store.clone()));
-        let qkv = draft.input([150, HEADS.heads * HEADS.size], 1.0);
-        (store.qkv, store.stored, store.rope, attend.qkv) = (qkv, None, rope(Pairs::Adjacent, 4), qkv);
-    });
-    check(&model, 150, 1e-3, "a shared cache");
+    for format in Format::KV {
+        let model = varied(Heads { window: Some(30), format, ..HEADS }, 150, |draft, store, attend| {
+            draft.builder.push(Op::RopeStore(store.clone()));
+            let qkv = draft.input([150, HEADS.heads * HEADS.size], 1.0);
+            (store.qkv, store.stored, store.rope, attend.qkv) = (qkv, None, rope(Pairs::Adjacent, 4), qkv);
+        });
+        check(&model, 150, if format == Format::F16 { 1e-3 } else { 2e-2 }, &format!("a shared cache of {format}"));
+    }
 }
 
 #[test]

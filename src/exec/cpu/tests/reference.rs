@@ -9,7 +9,7 @@ use crate::graph::{
     Activation, Attention, Blend, Columns, Conv, Experts, Graph, Heads, Index, Matrix, Memories, Norm, Op, Pairs,
     Recur, Rope, RopeStore, Route, Rule, State, TAPS, Then, View, WeightId,
 };
-use crate::quant;
+use crate::quant::{self, Format};
 
 type Row = Vec<f64>;
 
@@ -58,6 +58,25 @@ fn gated(activation: Activation, x: f64, up: f64) -> f64 {
         Activation::ReluSquared => x.max(0.0).powi(2) * up,
         Activation::ClampedSilu => x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
     }
+}
+
+/// Each `order` elements times Sylvester's matrix, made orthonormal.
+fn hadamard(head: &[f64], order: usize) -> Row {
+    let entry = |i: usize, j: usize| (-1f64).powi((i & j).count_ones() as i32) / (order as f64).sqrt();
+    (0..head.len()).map(|i| (0..order).map(|j| entry(i % order, j) * head[i / order * order + j]).sum()).collect()
+}
+
+/// A key or a value as it comes back from the cache.
+fn cached(format: Format, head: &[f64]) -> Row {
+    if format == Format::F16 {
+        return head.iter().map(|x| f16::from_f64(x.clamp(-65504.0, 65504.0)).to_f64()).collect();
+    }
+    let zero = if format == Format::Q8_0 { 128.0 } else { 8.0 };
+    let block = |block: &[f64]| {
+        let (scale, codes) = quant::round_block(format, &Vec::from_iter(block.iter().map(|&x| x as f32)));
+        codes.into_iter().take(block.len()).map(move |code| scale.to_f64() * (f64::from(code) - zero))
+    };
+    head.chunks(32).flat_map(block).collect()
 }
 
 /// One sequence, taken through the whole graph.
@@ -177,17 +196,18 @@ impl<'a> Reference<'a> {
     }
 
     fn rope_store(&mut self, op: &RopeStore, t: usize, position: usize) -> Row {
-        let (Heads { heads, kv_heads, size, .. }, row) = (self.graph.caches[op.cache.0], &self.values[op.qkv.0][t]);
-        let turned = |head: &[f64], norm| self.rotated(&op.rope, position, self.normed(head, norm));
+        let (Heads { heads, kv_heads, size, format, .. }, row) =
+            (self.graph.caches[op.cache.0], &self.values[op.qkv.0][t]);
+        let order = if format == Format::F16 { 1 } else { 1 << size.trailing_zeros() };
+        let turned = |head: &[f64], norm| hadamard(&self.rotated(&op.rope, position, self.normed(head, norm)), order);
         let warmth =
             op.warmth.map_or(1.0, |(beta, period)| 1.0 + f64::from(beta) * (1.0 + (position / period) as f64).ln());
         let queries = row.chunks(size).take(heads).flat_map(|query| scaled(&turned(query, op.query_norm), warmth));
         let out = queries.chain(row[heads * size..].iter().copied()).collect();
         if let Some([keys, values]) = op.stored {
-            let narrow = |head: Row| head.iter().map(|x| f16::from_f64(x.clamp(-65504.0, 65504.0)).to_f64()).collect();
             let store = |(key, value): (&[f64], &[f64])| {
                 let value = op.value_norm.map_or(value.to_vec(), |epsilon| unit_rms(value, epsilon));
-                [turned(key, op.key_norm), value].map(narrow)
+                [turned(key, op.key_norm), value].map(|head| cached(format, &head))
             };
             let cell = row[keys..].chunks(size).zip(row[values..].chunks(size)).take(kv_heads).map(store).collect();
             self.caches[op.cache.0].push(cell);
@@ -196,7 +216,7 @@ impl<'a> Reference<'a> {
     }
 
     fn attention(&self, op: Attention, t: usize) -> Row {
-        let (Heads { heads, kv_heads, size, window }, cells) =
+        let (Heads { heads, kv_heads, size, window, .. }, cells) =
             (self.graph.caches[op.cache.0], &self.caches[op.cache.0]);
         let sees = |key: &usize| !op.causal || (*key <= t && window.is_none_or(|window| t - key < window));
         let attend = |(head, query): (usize, &[f64])| {

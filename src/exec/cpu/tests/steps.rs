@@ -17,7 +17,7 @@ const SIZES: Sizes = Sizes { batch: 200, pages: 8, window_pages: 8, slots: 3, th
 
 /// Two llama layers under a tied table.
 fn llama(format: Format) -> Model {
-    let (mut draft, heads) = (Draft::new(4), Heads { heads: 4, kv_heads: 2, size: 24, window: None });
+    let (mut draft, heads) = (Draft::new(4), Heads::new(4, 2, 24));
     let table = draft.random(format, [VOCABULARY, 64], 1.0);
     let stream = draft.builder.embed(table);
     for _ in 0..2 {
@@ -37,7 +37,7 @@ fn llama(format: Format) -> Model {
 
 /// A layer of each other kind: a window, both recurrences and experts.
 fn hybrid(format: Format) -> Model {
-    let (mut draft, heads) = (Draft::new(9), Heads { heads: 2, kv_heads: 1, size: 32, window: Some(70) });
+    let (mut draft, heads) = (Draft::new(9), Heads { window: Some(70), ..Heads::new(2, 1, 32) });
     let shape = Memories { heads: 2, key_heads: 1, tiled: true, key_size: 16, value_size: 32 };
     let stream = draft.input([VOCABULARY, 64], 1.0);
     for delta in [None, Some(true), Some(false)] {
