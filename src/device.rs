@@ -4,10 +4,11 @@ use crate::error::{Error, Result};
 use crate::exec::{cpu, gpu};
 use crate::profile::{Kind, Profile};
 
-/// A GPU, or the CPU. Holding one takes none of its memory.
+/// A GPU, several that work as one, or the CPU. Holding one takes none of its memory.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(crate) adapter: Option<gpu::Adapter>,
+    /// One for each of the profile's GPUs.
+    pub(crate) adapters: Vec<gpu::Adapter>,
     profile: Profile,
 }
 
@@ -19,7 +20,7 @@ impl Device {
 
     /// The best adapter that wgpu finds, even a software one.
     pub async fn gpu() -> Result<Self> {
-        Self::all().await.into_iter().find(|device| device.adapter.is_some()).ok_or_else(|| {
+        Self::all().await.into_iter().find(|device| !device.adapters.is_empty()).ok_or_else(|| {
             Error::Device("no GPU was found\n  install a Vulkan driver for your GPU, or use --device cpu".into())
         })
     }
@@ -37,7 +38,7 @@ impl Device {
             host_memory,
             ..Profile::default()
         };
-        Self { adapter: None, profile }
+        Self { adapters: Vec::new(), profile }
     }
 
     /// Every device, the CPU included, best first: by kind, and within a kind by free memory.
@@ -45,12 +46,38 @@ impl Device {
         let cpu = Self::cpu();
         let host_memory = cpu.profile.host_memory;
         let adapters = gpu::Adapter::all().await.into_iter();
-        let gpus = adapters.map(|adapter| Self { profile: adapter.profile(host_memory), adapter: Some(adapter) });
+        let gpus = adapters.map(|adapter| Self { profile: adapter.profile(host_memory), adapters: vec![adapter] });
         let mut devices: Vec<Self> = gpus.chain([cpu]).collect();
         // In whole GiB, so that one card seen through two APIs keeps wgpu's order.
         let free = |device: &Self| std::cmp::Reverse(device.profile.memory.unwrap_or(0) >> 30);
         devices.sort_by_key(|device| (device.profile.kind, free(device)));
         devices
+    }
+
+    /// Several GPUs as one device. A model's layers go to them in this order, in proportion to their memory.
+    /// One that is given more than once has its memory divided evenly.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn join(gpus: impl IntoIterator<Item = Self>) -> Result<Self> {
+        let (mut adapters, mut profiles) = (Vec::new(), Vec::new());
+        for Self { adapters: own, mut profile } in gpus {
+            if own.is_empty() {
+                return Err(Error::Invalid(
+                    "the CPU cannot be joined with GPUs\n  leave it out: it takes whatever they have no room for"
+                        .into(),
+                ));
+            }
+            let peers = std::mem::take(&mut profile.peers);
+            adapters.extend(own);
+            profiles.extend([profile].into_iter().chain(peers));
+        }
+        for (profile, adapter) in profiles.iter_mut().zip(&adapters) {
+            let times = adapters.iter().filter(|&other| other == adapter).count();
+            profile.memory = profile.memory.map(|bytes| bytes / times as u64);
+        }
+        let mut profiles = profiles.into_iter();
+        let first =
+            profiles.next().ok_or_else(|| Error::Invalid("there is no GPU to join\n  give at least one".into()))?;
+        Ok(Self { adapters, profile: Profile { peers: profiles.collect(), ..first } })
     }
 
     /// The device's limits, and its free memory when it was found.
@@ -60,13 +87,13 @@ impl Device {
 
     /// The API and driver behind the device.
     pub fn driver(&self) -> String {
-        self.adapter.as_ref().map_or_else(|| format!("{} threads", cpu::default_threads()), gpu::Adapter::driver)
+        self.adapters.first().map_or_else(|| format!("{} threads", cpu::default_threads()), gpu::Adapter::driver)
     }
 
     /// Measures the bytes a second that the device reads from its memory, the CPU with `threads` threads.
     /// This briefly takes up to 512 MiB. `None` where the device cannot be timed.
     pub async fn bandwidth(&self, threads: Option<usize>) -> Result<Option<f64>> {
-        match &self.adapter {
+        match self.adapters.first() {
             Some(adapter) => gpu::bandwidth(adapter, &self.profile).await,
             #[cfg(not(target_family = "wasm"))]
             None => cpu::bandwidth(threads.unwrap_or_else(cpu::default_threads)).map(Some),

@@ -18,6 +18,13 @@ pub enum Kind {
     Software,
 }
 
+impl Kind {
+    /// Whether what the GPU takes is taken from the host.
+    pub(crate) fn shares_memory(self) -> bool {
+        matches!(self, Self::Unified | Self::Integrated)
+    }
+}
+
 impl std::fmt::Display for Kind {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
@@ -47,6 +54,9 @@ pub struct Profile {
     pub subgroups: bool,
     /// Whether the hardware has a dot product of packed bytes.
     pub integer_dot: bool,
+    /// Further GPUs, which take the model's later layers. See [`Device::join`](crate::Device::join).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<Profile>,
 }
 
 impl Default for Profile {
@@ -61,11 +71,22 @@ impl Default for Profile {
             workgroup_memory: 16 << 10,
             subgroups: false,
             integer_dot: false,
+            peers: Vec::new(),
         }
     }
 }
 
 impl Profile {
+    /// This GPU and its peers; none if this is the CPU.
+    pub(crate) fn gpus(&self) -> impl Iterator<Item = &Self> + Clone {
+        [self].into_iter().chain(&self.peers).filter(|_| self.kind != Kind::Cpu)
+    }
+
+    /// One of [`Self::gpus`].
+    pub(crate) fn gpu_mut(&mut self, index: usize) -> &mut Self {
+        if index == 0 { self } else { &mut self.peers[index - 1] }
+    }
+
     /// The same device, held to default WebGPU limits and no optional feature.
     #[must_use]
     pub fn portable(&self) -> Self {
@@ -75,6 +96,7 @@ impl Profile {
             kind: self.kind,
             memory: self.memory,
             host_memory: self.host_memory,
+            peers: self.peers.iter().map(Self::portable).collect(),
             max_buffer: self.max_buffer.min(floor.max_buffer),
             max_binding: self.max_binding.min(floor.max_binding),
             ..floor

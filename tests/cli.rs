@@ -324,6 +324,7 @@ fn bad_arguments_get_a_cause_and_a_remedy() {
     for (line, words) in [
         ("run tiny.gguf hi --device cuda", "no CUDA path"),
         ("run tiny.gguf hi --device 99", "there is no device 99"),
+        ("run tiny.gguf hi --device 0,", "such as 0 or 0,1"),
         ("run tiny.gguf hi --kv q5_1", "use f16, q8_0 or q4_0"),
         ("run tiny.gguf hi --memory lots", "such as 6GiB"),
         ("run tiny.gguf hi --quantize q5_0", "q8_0 or q4_0"),
@@ -365,7 +366,12 @@ fn a_plan_adds_up_and_its_alternatives_fit() {
     assert!(number(&device["largest_binding"]) <= f64::from(1 << 20));
     assert_eq!(plan("--memory 6.5gb --json").json()["device"]["budget"], 13u64 << 29);
 
-    let (table, refused) = (plan("-c 131072"), plan("-c 131072 --json"));
+    let spilled = plan("-c 131072 --json").json();
+    assert!(number(&spilled["host"]["cache"]) > 0.0 && number(&spilled["device"]["total"]) <= f64::from(256 << 20));
+    let pair = plan("-c 65536 --device 0,0 --memory 300M --json").json();
+    assert_eq!(json!([pair["gpus"].as_array().unwrap().len(), pair["host"]["weights"]]), json!([2, 0]));
+
+    let (table, refused) = (plan("-c 2000000"), plan("-c 2000000 --json"));
     assert_eq!((table.says("these fit").code, refused.code), (Some(1), Some(1)));
     assert!(table.stdout.contains("small card") && table.stdout.contains("does not fit"), "{}", table.stdout);
     let refused: Value = serde_json::from_str(&refused.stdout).unwrap();
@@ -373,7 +379,7 @@ fn a_plan_adds_up_and_its_alternatives_fit() {
     let alternatives = refused["alternatives"].as_array().unwrap();
     assert!(!alternatives.is_empty());
     for alternative in alternatives {
-        plan(&format!("-c 131072 {}", alternative["options"].as_str().unwrap())).ok();
+        plan(&format!("-c 2000000 {}", alternative["options"].as_str().unwrap())).ok();
     }
 
     folder.write("card.json", r#"{"memroy": 1}"#);

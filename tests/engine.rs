@@ -5,7 +5,7 @@ mod support;
 use pollster::block_on;
 use snugfit::synthetic::{Shape, Synthetic};
 use snugfit::{Device, Engine, Error, Event, Finish, Message, Model, Options, Plan, Request, Sampling};
-use support::{On, complete, load, logits, random_ids};
+use support::{On, complete, load, logits, logprobs, random_ids};
 
 const EVERYWHERE: [On; 3] = [On::Cpu, On::Adapter, On::AsGpu];
 const LIVELY: Sampling = Sampling { temperature: 1.0, top_k: 40, top_p: 0.95, min_p: 0.01, repeat_penalty: 1.3 };
@@ -203,16 +203,6 @@ fn a_hybrid_resumes_after_an_edit_a_regeneration_or_a_cancellation() {
 }
 
 /// The log probabilities that one request reports, its prompt's first.
-fn logprobs(engine: &mut Engine, request: Request) -> Vec<snugfit::Logprobs> {
-    let (id, mut all) = (engine.submit(request).unwrap(), Vec::new());
-    while let Some(event) = block_on(engine.next()).unwrap() {
-        if let Event::Logprobs { request, logprobs, .. } = event {
-            all.extend((request == id).then_some(logprobs));
-        }
-    }
-    all
-}
-
 #[test]
 fn logprobs_follow_the_logits_and_penalties_and_biases_shift_them() {
     let (model, prompt) = (model(), random_ids(70, 3000, 6));

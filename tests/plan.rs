@@ -1,5 +1,7 @@
 //! The planner, which needs no device.
 
+mod support;
+
 use snugfit::synthetic::{Shape, Synthetic};
 use snugfit::{Error, Format, Kind, Model, Options, Plan, Profile};
 
@@ -19,7 +21,7 @@ fn with_context(context: usize) -> Options {
 #[test]
 fn plans_print_as_tables() {
     let (model, card) =
-        (model("Q4_K_M"), profile(r#"{"name": "A card", "memory": 300000000, "host_memory": 8000000000}"#));
+        (model("Q4_K_M"), profile(r#"{"name": "A card", "memory": 300000000, "host_memory": 50000000}"#));
     insta::assert_snapshot!("fits", Plan::new(&model, &card, &with_context(2048)).unwrap());
     insta::assert_snapshot!("too_large", Plan::draft(&model, &card, &with_context(32_768)).unwrap());
 }
@@ -92,12 +94,7 @@ fn any_limits_and_budget_give_a_plan_within_them_or_alternatives_that_fit() {
             Err(Error::DoesNotFit { need, have, alternatives }) => {
                 assert!(need > have);
                 for alternative in alternatives {
-                    let changed = match alternative.options.split_once(' ').unwrap() {
-                        ("-c", context) => Options { context: context.parse().ok(), ..options.clone() },
-                        (_, "q8_0") => Options { quantize: Some(Format::Q8_0), ..options.clone() },
-                        _ => Options { quantize: Some(Format::Q4_0), ..options.clone() },
-                    };
-                    Plan::new(model, &device, &changed).unwrap();
+                    Plan::new(model, &device, &support::changed(&options, &alternative.options)).unwrap();
                     offered += 1;
                 }
             }

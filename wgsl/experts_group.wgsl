@@ -1,5 +1,7 @@
 // Sorts a step's pairs into tiles of one expert each, for the matmul, in one workgroup and with no readback.
-// A tile is a word of `expert << 16 | count`, then room for TILE pairs. A pair's place never affects its result.
+// First come STARTS words: each expert's first tile, and the end of the last one's. A tile is a word of
+// `expert << 16 | count`, the number of pairs in all earlier tiles, and room for TILE pairs.
+// A pair's place never affects its result.
 
 #import lib/step
 #import lib/routes
@@ -9,18 +11,14 @@
 var<workgroup> counts: array<atomic<u32>, EXPERTS>;
 // Each expert's next free place, counted in pairs over all tiles.
 var<workgroup> places: array<atomic<u32>, EXPERTS>;
-// Tiles that the experts of each thread take.
-var<workgroup> spans: array<u32, THREADS>;
+// The tiles and the pairs of each thread's experts.
+var<workgroup> spans: array<vec2u, THREADS>;
 
 const OWN = (EXPERTS + THREADS - 1) / THREADS;
 
 // During load this kernel runs once on routes that nothing has written.
 fn safe_expert_of(pair: u32) -> u32 {
     return min(expert_of(pair), EXPERTS - 1);
-}
-
-fn tiles_of(expert: u32) -> u32 {
-    return (atomicLoad(&counts[expert]) + TILE - 1) / TILE;
 }
 
 @compute @workgroup_size(THREADS)
@@ -36,34 +34,37 @@ fn main(@builtin(local_invocation_index) thread: u32) {
         atomicAdd(&counts[safe_expert_of(pair)], 1u);
     }
     workgroupBarrier();
-    var span = 0u;
+    var span = vec2u(0);
     for (var expert = first; expert < end; expert++) {
-        span += tiles_of(expert);
+        let count = atomicLoad(&counts[expert]);
+        span += vec2u((count + TILE - 1) / TILE, count);
     }
     spans[thread] = span;
     workgroupBarrier();
 
-    var tile = 0u;
-    var used_tiles = 0u;
-    for (var other = 0u; other < THREADS; other++) {
-        tile += select(0, spans[other], other < thread);
-        used_tiles += spans[other];
+    var before = vec2u(0);
+    for (var other = 0u; other < thread; other++) {
+        before += spans[other];
     }
+    var tile = before.x;
+    var rank = before.y;
     for (var expert = first; expert < end; expert++) {
+        tiles[expert] = tile;
         atomicStore(&places[expert], tile * TILE);
         let count = atomicLoad(&counts[expert]);
         for (var done = 0u; done < count; done += TILE) {
-            tiles[tile * (TILE + 1)] = (expert << 16) | min(count - done, TILE);
+            tiles[STARTS + tile * (TILE + 2)] = (expert << 16) | min(count - done, TILE);
+            tiles[STARTS + tile * (TILE + 2) + 1] = rank + done;
             tile++;
         }
+        rank += count;
     }
-    // The matmul's grid covers the most tiles that there could be.
-    for (var spare = used_tiles + thread; spare < pairs / TILE + min(pairs, EXPERTS); spare += THREADS) {
-        tiles[spare * (TILE + 1)] = 0;
+    if thread == THREADS - 1 {
+        tiles[EXPERTS] = tile;
     }
     workgroupBarrier();
     for (var pair = thread; pair < pairs; pair += THREADS) {
         let place = atomicAdd(&places[safe_expert_of(pair)], 1u);
-        tiles[place / TILE * (TILE + 1) + 1 + place % TILE] = pair;
+        tiles[STARTS + place / TILE * (TILE + 2) + 2 + place % TILE] = pair;
     }
 }

@@ -46,7 +46,7 @@ impl Verdict {
 
 /// The cases for a device: the floor variants, and every other that it can run. None for the CPU.
 pub fn cases(device: &Device) -> Vec<Case> {
-    if device.adapter.is_none() {
+    if device.adapters.is_empty() {
         return Vec::new();
     }
     let own = Profile { memory: None, host_memory: None, ..device.profile().clone() };
@@ -166,14 +166,14 @@ impl Case {
     pub(crate) fn plan(&self) -> Result<(Plan, Layout, subject::Setup)> {
         let setup = self.subject.set_up();
         let mut plan = Plan::of_graph(setup.graph.clone(), usize::MAX, &self.profile, &setup.options)?;
-        let layout = plan.layout.take().unwrap_or_default().only(|stage| setup.look.needs(stage));
+        let layout = plan.layouts.pop().unwrap_or_default().only(|stage| setup.look.needs(stage));
         Ok((plan, layout, setup))
     }
 
     /// Runs the case on the device that it was made for.
     pub async fn run(&self, device: &Device) -> Result<Verdict> {
         let adapter =
-            device.adapter.as_ref().ok_or_else(|| Error::Invalid("the CPU has no kernels to check".into()))?;
+            device.adapters.first().ok_or_else(|| Error::Invalid("the CPU has no kernels to check".into()))?;
         let (plan, layout, setup) = self.plan()?;
         let rounds_inputs = layout.kernels.iter().any(|kernel| kernel.constant("INTEGER") == 1);
         let mut gpu =

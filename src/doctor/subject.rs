@@ -138,6 +138,7 @@ impl Look {
     pub(super) fn needs(self, stage: Stage) -> bool {
         match stage {
             Stage::Body(role) => role == Role::Decode || self == Self::Value,
+            Stage::Streamed => false,
             Stage::Head => self != Self::Value,
             Stage::Sample => self == Self::Draws,
         }

@@ -56,7 +56,7 @@ impl Engine {
     }
 
     /// The GPU's time in each kernel, longest first, for the first step that [`Engine::evaluate`] would take.
-    /// `None` on the CPU, and on a GPU without timestamps.
+    /// `None` on the CPU, on a GPU without timestamps, and for a model that is on several devices.
     pub async fn kernel_times(&mut self, role: Role, ids: &[u32], position: usize) -> Result<Option<Vec<KernelTime>>> {
         self.require_causal()?;
         let pages = self.take_over(ids, position).await?;
@@ -68,13 +68,10 @@ impl Engine {
         }
     }
 
-    /// What is really allocated, to hold against the plan. `None` on Metal and in browsers, which do not tell.
+    /// What is really allocated, to hold against the plan: on the GPUs, or else on the CPU.
+    /// `None` on Metal and in browsers, which do not tell.
     pub fn allocations(&self) -> Option<Allocations> {
-        match &self.executor {
-            Executor::Gpu(gpu) => gpu.allocations(),
-            Executor::Cpu(cpu) => Some(Allocations { buffers: 0, bytes: cpu.allocated(), reserved: cpu.allocated() }),
-            Executor::Lost => None,
-        }
+        self.executor.allocations()
     }
 
     /// Checks that `ids` can stand at `position`, and returns the pages for them.

@@ -3,11 +3,14 @@
 use super::Engine;
 use super::embed::Embedder;
 use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::exec::Executor;
+use crate::error::{Bytes, Error, Result};
+use crate::exec::{Executor, Refusal};
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::plan::{GpuMemory, Plan};
 use crate::weights::Weights;
+
+/// Times that a plan is lowered by a fifth, which leaves less than a tenth of it.
+const RETRIES: usize = 11;
 
 /// How far loading has come, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,16 +40,40 @@ pub(super) struct Origin {
 }
 
 impl Origin {
-    async fn load(&self, progress: impl FnMut(u64)) -> Result<Executor> {
-        Executor::load(self.device.adapter.as_ref(), self.plan.clone(), &self.weights, progress).await
+    async fn load(&self, progress: impl FnMut(u64)) -> Result<Executor, Refusal> {
+        Executor::load(&self.device.adapters, &self.plan, &self.weights, progress).await
+    }
+
+    /// Loads, and plans again with less memory for as long as a GPU refuses what it was said to have.
+    async fn load_or_lower(&mut self, model: &Model, progress: &mut impl FnMut(Progress)) -> Result<Executor> {
+        let mut retries = 0..RETRIES;
+        loop {
+            let total = self.plan.report.device.weights + self.plan.report.host.weights;
+            let Refusal { error, full } =
+                match self.load(|done| progress(Progress::Load { done: done.min(total), total })).await {
+                    Ok(executor) => {
+                        progress(Progress::Load { done: total, total });
+                        return Ok(executor);
+                    }
+                    Err(refusal) => refusal,
+                };
+            let Some(gpu) = full.filter(|_| retries.next().is_some()) else { return Err(error) };
+            let GpuMemory { name, memory, .. } = &self.plan.report.gpus[gpu];
+            let note = format!("{name} could not give {}, so the plan was made again with less", Bytes(memory.total));
+            self.plan = self.plan.again(model, &self.plan.lowered(gpu)).map_err(|_| error)?;
+            self.plan.report.notes.insert(0, note);
+        }
     }
 }
 
 impl Engine {
     /// Takes the plan's memory, and fills it with the model's weights, which are downloaded first if need be.
+    ///
+    /// If a GPU turns out to have less memory than its profile says, the plan is made again for less, before any
+    /// weights go up. [`Engine::report`] has the plan that was loaded, with a note.
     pub async fn load(model: &Model, device: Device, plan: Plan, mut progress: impl FnMut(Progress)) -> Result<Self> {
         plan.report().require_fit()?;
-        if plan.layout.is_some() != device.adapter.is_some() || !plan.graph.is_of(&model.graph()?) {
+        if plan.layouts.len() != device.adapters.len() || !plan.graph.is_of(&model.graph()?) {
             return Err(Error::Invalid(
                 "the plan is for another model or kind of device\n  make it from this model and `device.profile()`"
                     .into(),
@@ -55,10 +82,12 @@ impl Engine {
         let banned = model.banned_tokens()?;
         let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
         let embedder = Embedder::new(model, &plan.graph, &weights).await?;
-        let total = plan.report().device.weights + plan.report().host.weights;
-        let origin = Origin { device, plan, weights };
-        let executor = origin.load(|done| progress(Progress::Load { done: done.min(total), total })).await?;
-        progress(Progress::Load { done: total, total });
+        let mut origin = Origin { device, plan, weights };
+        let executor = origin.load_or_lower(model, &mut progress).await?;
+        if origin.device.adapters.is_empty() {
+            // The CPU has its own copy, and is never loaded again.
+            origin.weights = Weights::from_bytes(Vec::new());
+        }
         Ok(Self::new(model, executor, origin, embedder, banned))
     }
 
@@ -74,7 +103,7 @@ impl Engine {
     /// Loads the model again if its device was let go.
     pub(super) async fn revive(&mut self) -> Result<()> {
         if let Executor::Lost = self.executor {
-            self.executor = Box::pin(self.origin.load(|_| {})).await?;
+            self.executor = Box::pin(self.origin.load(|_| {})).await.map_err(|refusal| refusal.error)?;
         }
         Ok(())
     }

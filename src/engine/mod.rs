@@ -39,7 +39,7 @@ struct Active {
 
 /// A model, loaded on a device. It holds all the memory that it will ever need.
 pub struct Engine {
-    executor: Executor,
+    pub(crate) executor: Executor,
     scheduler: Scheduler,
     sizes: Sizes,
     origin: Origin,

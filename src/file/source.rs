@@ -80,6 +80,17 @@ impl Source {
         }
     }
 
+    /// The whole file, if it is in memory or mapped.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn in_memory(&self) -> Option<&[u8]> {
+        match &*self.backing {
+            Backing::Memory(bytes) => Some(bytes),
+            Backing::Mapped(map) => Some(map),
+            #[allow(unreachable_patterns, reason = "which others there are depends on the features")]
+            _ => None,
+        }
+    }
+
     /// Whether the file has yet to be downloaded.
     pub(crate) fn is_remote(&self) -> bool {
         #[cfg(all(feature = "hub", not(target_family = "wasm")))]

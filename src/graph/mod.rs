@@ -4,6 +4,7 @@
 
 mod builder;
 mod op;
+mod uses;
 mod view;
 
 pub(crate) use builder::Builder;
@@ -118,11 +119,7 @@ impl Graph {
     /// Assigns values to a few buffers, like registers: values whose lives overlap never share one.
     /// Returns each value's buffer, and each buffer's width.
     pub(crate) fn registers(&self) -> (Vec<usize>, Vec<usize>) {
-        let mut last_use = vec![0; self.widths.len()];
-        for (at, (inputs, output)) in self.ops.iter().map(Op::values).enumerate() {
-            inputs.into_iter().flatten().chain([output]).for_each(|value| last_use[value.0] = at);
-        }
-        last_use[self.head.input.0] = self.ops.len();
+        let lives = self.lives();
         let mut assigned = vec![usize::MAX; self.widths.len()];
         let (mut widths, mut busy_until) = (Vec::<usize>::new(), Vec::new());
         for (at, (_, ValueId(value))) in self.ops.iter().map(Op::values).enumerate() {
@@ -130,6 +127,8 @@ impl Graph {
                 continue;
             }
             let free = (0..widths.len()).filter(|&register| busy_until[register] < at);
+            // A narrow value leaves wide buffers idle, for experts to borrow.
+            let free = free.filter(|&register| widths[register] <= 4 * self.widths[value]);
             let register =
                 free.min_by_key(|&register| widths[register].abs_diff(self.widths[value])).unwrap_or_else(|| {
                     widths.push(0);
@@ -137,7 +136,7 @@ impl Graph {
                     widths.len() - 1
                 });
             widths[register] = widths[register].max(self.widths[value]);
-            busy_until[register] = last_use[value];
+            busy_until[register] = *lives[value].end();
             assigned[value] = register;
         }
         (assigned, widths)

@@ -28,6 +28,8 @@ pub(crate) struct Part {
     pub resume: u32,
     pub first_expert: u32,
     pub experts: u32,
+    pub first_tile: u32,
+    pub ring: u32,
     pub input_at: u32,
     pub gate_at: u32,
     pub scalar: f32,

@@ -80,6 +80,7 @@ impl Target {
 
     pub(crate) fn experts_group(op: &Experts, tile: usize) -> Kernel {
         Kernel::new("experts_group", &[("EXPERTS", op.count), ("USED", op.used), ("TILE", tile), ("THREADS", 256)])
+            .with(&[("STARTS", super::EXPERT_STARTS)])
     }
 
     pub(crate) fn experts_sum(op: &Experts, cols: usize) -> Kernel {

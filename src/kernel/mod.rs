@@ -10,7 +10,7 @@ mod variants;
 
 pub(crate) use attention::Layer;
 pub(crate) use layout::{NOT_FINITE, Part, Results, batch_bytes, write_batch};
-pub(crate) use variants::{Finish, Inputs, Linear, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
+pub(crate) use variants::{EXPERT_STARTS, Finish, Inputs, Linear, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
 
 use crate::quant::{Format, GROUP, Tiling};
 

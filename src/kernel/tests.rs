@@ -27,7 +27,7 @@ fn variants(profile: &Profile) -> HashSet<Kernel> {
     let mut kernels: HashSet<_> = cases.iter().flat_map(|case| case.plan().unwrap().1.kernels).collect();
     let model = Synthetic::new(Shape { embed: 2048, ff: 8192, layers: 1, ..Shape::TINY }, "Q4_K_M".parse().unwrap());
     let plan = Plan::new(&model.model().unwrap(), profile, &Options { parallel: 8, ..Options::default() }).unwrap();
-    kernels.extend(plan.layout.unwrap().kernels);
+    kernels.extend(plan.layouts.into_iter().flat_map(|layout| layout.kernels));
     kernels.insert(Target::bandwidth());
     kernels
 }
@@ -92,7 +92,7 @@ fn structs_lie_as_the_shaders_see_them() {
     assert_eq!(
         members("Part"),
         fields!(Part: first count stride first_page pages first_key end_key resume
- first_expert experts input_at gate_at scalar scale cap)
+ first_expert experts first_tile ring input_at gate_at scalar scale cap)
     );
     assert_eq!(members("Results"), fields!(Results: proof cells scores));
     assert_eq!(members("Scores"), fields!(crate::step::Scores: taken ids top));

@@ -13,6 +13,8 @@ use crate::quant::{Format, GROUP};
 pub(crate) const SAMPLE_BLOCK: usize = 256;
 /// Chunks of logits that `sample.wgsl` can bind.
 pub(crate) const SAMPLE_CHUNKS: usize = 4;
+/// Words before the tiles that `experts_group.wgsl` writes: where each of up to 1,024 experts' start, and their end.
+pub(crate) const EXPERT_STARTS: usize = 1025;
 
 /// What happens to a linear op's products.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,11 +37,11 @@ pub(crate) enum Inputs {
     Tokens,
     /// The rows that the step's draws name.
     Draws,
-    /// Each token with each of its `used` experts. `fan` such pairs share a row of the input.
+    /// Each token with each of its `used` experts. With `down` a pair has its own row of the input too.
     Pairs {
         used: usize,
         experts: usize,
-        fan: usize,
+        down: bool,
     },
 }
 
@@ -67,7 +69,7 @@ impl Linear {
             Finish::Paired(activation) | Finish::Gate(activation) | Finish::Activate(activation) => activation as usize,
             _ => 0,
         };
-        let (used, fan) = if let Inputs::Pairs { used, fan, .. } = self.inputs { (used, fan) } else { (0, 1) };
+        let (used, down) = if let Inputs::Pairs { used, down, .. } = self.inputs { (used, down) } else { (0, false) };
         Kernel::new(source, &[("INTEGER", integer.into())]).reading(self.format, self.cols).with(&[
             ("SCALE", self.scale.into()),
             ("BIAS", self.bias.into()),
@@ -78,7 +80,8 @@ impl Linear {
             ("CAP", matches!(self.finish, Finish::Cap(_)).into()),
             ("ACTIVATION", activation),
             ("USED", used),
-            ("FAN", fan),
+            ("DOWN", down.into()),
+            ("FAN", if down { 1 } else { used.max(1) }),
         ])
     }
 }
@@ -223,7 +226,7 @@ impl Target {
         };
         let depth = deepest.min(1 << linear.cols.div_ceil(GROUP).trailing_zeros());
         let tile = [("LANES", lanes), ("ROWS", rows), ("TEAMS", teams), ("TOKENS", tokens), ("DEPTH", depth)];
-        linear.kernel("matmul", integer).with(&tile)
+        linear.kernel("matmul", integer).with(&tile).with(&[("STARTS", EXPERT_STARTS)])
     }
 
     pub(crate) fn sample_peaks(self, vocabulary: usize) -> Kernel {

@@ -2,8 +2,8 @@
 
 use super::Sizes;
 use super::memory::Memory;
-use super::place::place_staging;
 use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Purpose};
+use super::staging::place_staging;
 use crate::error::Result;
 use crate::kernel::{Part, Target};
 use crate::profile::Profile;
@@ -22,16 +22,17 @@ pub(crate) fn bandwidth_layout(profile: &Profile) -> Result<Layout> {
     let stretches: Vec<_> =
         (0..(sweep / bytes).max(1)).map(|_| memory.whole(Purpose::Cache, "stretch", bytes)).collect();
 
-    let staging = place_staging(&mut memory, Sizes::default(), 0, 1024)?;
+    let staging = place_staging(&mut memory, Sizes::default(), 0, 1024, None)?;
     let (results, part) = (Binding(2, Access::Update, staging.results), Part::default());
     let bindings = vec![Binding(1, Access::Read, staging.batch), results];
-    let stamp = Dispatch { kernel: 0, part, bindings, grid: [Axis::ONE; 3], cost: Cost::default() };
+    let stamp = Dispatch { kernel: 0, part, bindings, grid: [Axis::ONE; 3], cost: Cost::default(), fill: None };
     let sweeps = stretches.into_iter().map(|stretch| Dispatch {
         kernel: 1,
         part,
         bindings: vec![results, Binding(3, Access::Read, stretch)],
         grid: [Axis(Count::Fixed(workgroups), 1), Axis::ONE, Axis::ONE],
         cost: Cost { bytes, ..Cost::default() },
+        fill: None,
     });
     let (kernels, dispatches) = (vec![Target::stamp(), kernel], [stamp].into_iter().chain(sweeps).collect());
     Ok(Layout { buffers: memory.buffers, staging, kernels, dispatches, ..Layout::default() })

@@ -1,10 +1,9 @@
 //! Proves a layout sound before anything is allocated. A failure here is a fault in the planner.
 
-use std::collections::HashSet;
-
 use super::Sizes;
 use super::program::{ALIGNMENT, Access, Binding, Content, Dispatch, Extent, Layout, MAX_GRID, Purpose, Stage};
-use crate::graph::Graph;
+use super::split::{Site, Split};
+use crate::graph::{Graph, Matrix, Op};
 use crate::profile::Profile;
 use crate::step::PAGE;
 
@@ -17,16 +16,38 @@ fn require(holds: bool, complaint: impl FnOnce() -> String) -> Verdict {
     if holds { Ok(()) } else { Err(complaint()) }
 }
 
-pub(super) fn check(layout: &Layout, graph: &Graph, profile: &Profile, sizes: Sizes) -> Verdict {
+pub(super) fn check(
+    layout: &Layout,
+    graph: &Graph,
+    profile: &Profile,
+    sizes: Sizes,
+    (split, site): (&Split, Site),
+) -> Verdict {
     for buffer in &layout.buffers {
         require(buffer.size <= profile.max_buffer, || format!("the buffer of {} is over the limit", buffer.label))?;
     }
-    constants_cover_the_weights(layout, graph)?;
+    let mut ends = vec![0; layout.buffers.len()];
+    for (slice, _) in &layout.contents {
+        require(slice.offset >= ends[slice.buffer], || "two constants overlap".into())?;
+        ends[slice.buffer] = slice.offset + slice.size;
+    }
+    let streams = layout.programs.iter().any(|program| program.stage == Stage::Streamed);
+    let ops = graph.ops.iter().enumerate();
+    let here = ops.filter(|&(at, _)| split.resident.sites[at] == site || (streams && split.visits(site, at)));
+    let head = (split.resident.head() == site).then_some(graph.head.matrix);
+    shards_cover(layout, graph, here.map(|(_, op)| op).flat_map(Op::matrices).chain(head))?;
     // The head and the sampler follow any body, so they may read what every body writes.
-    let mut written = HashSet::new();
+    let mut written = vec![false; layout.buffers.len()];
     for program in &layout.programs {
-        if matches!(program.stage, Stage::Body(_)) {
-            written.clear();
+        let tour = match program.stage {
+            Stage::Body(_) => Some(&split.resident),
+            Stage::Streamed => split.streamed.as_ref(),
+            Stage::Head | Stage::Sample => None,
+        };
+        if let Some(tour) = tour {
+            let taken = tour.legs.iter().filter(|leg| leg.site == site).flat_map(|leg| &leg.takes);
+            written.fill(false);
+            taken.for_each(|value| written[layout.values[value.0].buffer] = true);
         }
         let count = program.limit;
         let (depth, highest_page) = (sizes.pages * PAGE, sizes.pages);
@@ -44,7 +65,7 @@ fn dispatch_is_sound(
     profile: &Profile,
     dispatch: &Dispatch,
     largest: &Extent,
-    written: &mut HashSet<usize>,
+    written: &mut [bool],
 ) -> Verdict {
     let Dispatch { grid, bindings, .. } = dispatch;
     require(grid.iter().all(|axis| axis.workgroups(largest) <= MAX_GRID), || "has too large a grid".into())?;
@@ -57,24 +78,24 @@ fn dispatch_is_sound(
         require(slice.offset.is_multiple_of(ALIGNMENT), complain("misaligns"))?;
         require(slice.offset + slice.size <= buffer.size, complain("overruns"))?;
         if matches!(access, Access::Read | Access::Update) && buffer.purpose == Purpose::Scratch {
-            require(written.contains(&slice.buffer), complain("reads, before anything wrote it,"))?;
+            require(written[slice.buffer], complain("reads, before anything wrote it,"))?;
         }
+        let is_filled = dispatch.fill.is_some_and(|fill| layout.fills[fill].0 == slice);
+        require(is_filled || buffer.purpose != Purpose::Window, complain("reads, without filling it, the"))?;
         if matches!(access, Access::Write | Access::Update) {
-            require(buffer.purpose != Purpose::Weights, complain("writes to"))?;
+            require(!matches!(buffer.purpose, Purpose::Weights | Purpose::Window), complain("writes to"))?;
             require(bindings.iter().filter(|other| other.2.buffer == slice.buffer).count() == 1, complain("aliases"))?;
-            written.insert(slice.buffer);
+            written[slice.buffer] = true;
         }
     }
     Ok(())
 }
 
-/// No two constants overlap, and every matrix goes up whole and once.
-fn constants_cover_the_weights(layout: &Layout, graph: &Graph) -> Verdict {
-    let mut ends = vec![0; layout.buffers.len()];
-    let mut rows_placed = vec![0; graph.weights.len()];
-    for (slice, content) in &layout.contents {
-        require(slice.offset >= ends[slice.buffer], || "two constants overlap".into())?;
-        ends[slice.buffer] = slice.offset + slice.size;
+/// Each of these matrices goes up whole and once, and no other does.
+fn shards_cover(layout: &Layout, graph: &Graph, matrices: impl Iterator<Item = Matrix>) -> Verdict {
+    let [mut rows_due, mut rows_placed] = [0; 2].map(|rows| vec![rows; graph.weights.len()]);
+    matrices.for_each(|matrix| rows_due[matrix.weight.0] = graph.weight(matrix.weight).tensor.rows);
+    for (_, content) in layout.contents.iter().chain(&layout.fills) {
         let Content::Tiles { sources, .. } = content else { continue };
         for source in sources {
             let (placed, name) = (&mut rows_placed[source.weight.0], &graph.weight(source.weight).tensor.name);
@@ -82,10 +103,7 @@ fn constants_cover_the_weights(layout: &Layout, graph: &Graph) -> Verdict {
             *placed = source.rows.end;
         }
     }
-    graph.weights.iter().zip(rows_placed).try_for_each(|(weight, placed)| {
-        let tensor = &weight.tensor;
-        require((tensor.rows == 1 && placed == 0) || placed == tensor.rows, || {
-            format!("the shards of {} stop short", tensor.name)
-        })
+    graph.weights.iter().zip(rows_due.into_iter().zip(rows_placed)).try_for_each(|(weight, (due, placed))| {
+        require(placed == due, || format!("the shards of {} have {placed} rows, not {due}", weight.tensor.name))
     })
 }

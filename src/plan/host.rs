@@ -1,5 +1,6 @@
 //! The CPU executor's memory. One list of buffers is both the estimate and what the executor allocates.
 
+use super::split::{Site, Split};
 use crate::graph::{Graph, Heads, Memories, Op, State, TAPS, Weight, WeightId};
 use crate::quant::GROUP;
 use crate::simd::MAX_LANES;
@@ -27,6 +28,11 @@ pub(crate) const COLUMNS: usize = 2 * MAX_LANES;
 pub(crate) const FACTORS: usize = 4;
 /// Bytes in one token's choice of one expert.
 pub(crate) const CHOICE: usize = 12;
+/// Bytes that one task tiles for a GPU, where rows are short enough: a thread's workspace always has that much.
+pub(crate) const STREAM_BYTES: usize = 64 << 10;
+/// Floats at the start of a workspace that a product's sums take.
+pub(crate) const SUMS: usize = 2 * TASK_TOKENS * STRIP;
+const _: () = assert!(STREAM_BYTES <= 4 * SUMS);
 
 /// What an executor is sized for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +49,7 @@ pub(crate) struct Sizes {
 }
 
 /// Bytes of host memory, by use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Footprint {
     pub weights: u64,
     pub cache: u64,
@@ -55,6 +61,8 @@ pub(crate) struct Footprint {
 pub(crate) struct Buffers {
     /// One for each of the graph's weights.
     pub weights: Vec<u64>,
+    /// Beside a GPU, matrices are not among those: these stay as the files have them, and are tiled as they are used.
+    pub kept: Vec<WeightId>,
     /// For each layer: `[pages, kv_heads]` of [`Heads::page_parts`].
     pub caches: Vec<u64>,
     /// f32, for each recurrent op: `[slots]` of [`State::pieces`].
@@ -118,21 +126,37 @@ impl State {
     }
 }
 
+/// The ops that the host runs: all of them, unless it shares the graph with GPUs. The last is true if it has the head.
+fn own_ops<'a>(graph: &'a Graph, split: Option<&'a Split>) -> (impl Iterator<Item = &'a Op> + Clone, bool) {
+    let is_own = move |at: usize| split.is_none_or(|split| split.visits(Site::Host, at));
+    (graph.ops.iter().enumerate().filter(move |&(at, _)| is_own(at)).map(|(_, op)| op), is_own(graph.ops.len()))
+}
+
 /// For each weight, the most rows of input that one token brings to it. Vectors get none, and the others are tiled.
-pub(crate) fn inputs_a_token(graph: &Graph) -> Vec<usize> {
-    let mut inputs = vec![0; graph.weights.len()];
-    let mut mark = |id: WeightId, rows: usize| inputs[id.0] = rows.max(inputs[id.0]);
-    mark(graph.head.matrix.weight, 1);
-    for op in &graph.ops {
-        match op {
-            Op::Embed { table, .. } => mark(*table, 1),
-            Op::Linear { matrices, .. } => matrices.iter().for_each(|matrix| mark(matrix.weight, 1)),
-            Op::GatedLinear { gate, up, .. } => [gate, up].iter().for_each(|matrix| mark(matrix.weight, 1)),
-            Op::Experts(op) => op.gate.iter().chain([&op.up, &op.down]).for_each(|matrix| mark(matrix.weight, op.used)),
-            Op::RopeStore(_) | Op::Attention(_) | Op::Blend(_) | Op::Conv(_) | Op::Recur(_) | Op::Route(_) => {}
-        }
+pub(crate) fn inputs_a_token(graph: &Graph, split: Option<&Split>) -> Vec<usize> {
+    let (mut inputs, (ops, has_head)) = (vec![0; graph.weights.len()], own_ops(graph, split));
+    inputs[graph.head.matrix.weight.0] = has_head.into();
+    for op in ops {
+        let rows = if let Op::Experts(op) = op { op.used } else { 1 };
+        op.matrices().for_each(|matrix| inputs[matrix.weight.0] = rows.max(inputs[matrix.weight.0]));
     }
     inputs
+}
+
+/// Beside GPUs, the host needs only some of the graph's vectors and values.
+fn needed(graph: &Graph, split: &Split) -> [Vec<bool>; 2] {
+    let (ops, has_head) = own_ops(graph, Some(split));
+    let head = has_head.then_some(&graph.head);
+    let matrices = ops.clone().flat_map(Op::matrices).chain(head.map(|head| head.matrix));
+    let of_matrices = matrices.flat_map(|matrix| [matrix.scale, matrix.bias]).flatten();
+    let [mut vectors, mut values] = [graph.weights.len(), graph.widths.len()].map(|count| vec![false; count]);
+    let others = ops.clone().flat_map(Op::vectors).chain(head.and_then(|head| Some(head.norm?.weight)));
+    of_matrices.chain(others).for_each(|vector| vectors[vector.0] = true);
+
+    let passing = split.tours().flat_map(|tour| &tour.legs).flat_map(|leg| &leg.gives).copied();
+    let written = ops.map(|op| op.values().1);
+    passing.chain(written).for_each(|value| values[value.0] = true);
+    [vectors, values]
 }
 
 /// A product that saturates, so that absurd sizes are refused instead of wrapping.
@@ -146,8 +170,23 @@ pub(crate) fn total<'a>(sizes: impl IntoIterator<Item = &'a u64>) -> u64 {
 }
 
 impl Buffers {
-    pub(crate) fn new(graph: &Graph, Sizes { batch, pages, window_pages, slots, threads }: Sizes) -> Self {
-        let weights = || graph.weights.iter().zip(inputs_a_token(graph));
+    pub(crate) fn new(
+        graph: &Graph,
+        Sizes { batch, pages, window_pages, slots, threads }: Sizes,
+        split: Option<&Split>,
+    ) -> Self {
+        let (ops, has_head) = own_ops(graph, split);
+        let weights = || graph.weights.iter().zip(inputs_a_token(graph, split));
+        let needed = split.map(|split| needed(graph, split));
+        let needs = |kind: usize, at: usize| needed.as_ref().is_none_or(|needed| needed[kind][at]);
+        let kept = weights().enumerate().filter(|(_, (_, inputs))| *inputs > 0 && split.is_some());
+        let kept = Vec::from_iter(kept.map(|(at, _)| WeightId(at)));
+        let (places, widths) = graph.registers();
+        let mut registers = vec![0; widths.len()];
+        for (value, &register) in places.iter().enumerate().filter(|&(value, _)| needs(1, value)) {
+            registers[register] = bytes(&[batch, graph.widths[value], 4]).max(registers[register]);
+        }
+        let [mut caches, mut states] = [graph.caches.len(), graph.states.len()].map(|count| vec![0; count]);
         let weight = |(Weight { tensor, format }, inputs): (&Weight, usize)| {
             let rows = if inputs > 0 { tensor.rows.next_multiple_of(STRIP) } else { 1 };
             bytes(&[rows, tensor.cols.div_ceil(format.spec().block), format.block_bytes()])
@@ -163,11 +202,19 @@ impl Buffers {
         let cache = |heads: &Heads| {
             bytes(&[if heads.window.is_some() { window_pages } else { pages }, heads.kv_heads, heads.page_parts()[2]])
         };
-        let most = |floats: fn(Heads) -> usize| graph.caches.iter().copied().map(floats).max().unwrap_or(0);
-        let mut workspace =
-            (2 * TASK_TOKENS * STRIP).max(most(|heads| TASK_QUERIES * heads.state_floats() + heads.page_floats()));
+        let layers = || ops.clone().filter_map(Op::cache).map(|cache| graph.caches[cache.0]);
+        let most = |floats: fn(Heads) -> usize| layers().map(floats).max().unwrap_or(0);
+        let strips = kept.iter().map(|&id| graph.weight(id));
+        let strips =
+            strips.map(|Weight { tensor, format }| tensor.cols.div_ceil(format.spec().block) * format.block_bytes());
+        let products = SUMS + (strips.max().unwrap_or(0) * STRIP / 4).next_multiple_of(MAX_LANES);
+        let mut workspace = products.max(most(|heads| TASK_QUERIES * heads.state_floats() + heads.page_floats()));
         let (mut interim, mut used) = (bytes(&[SPLITS, most(|heads| heads.heads * heads.state_floats()), 4]), 0);
-        for op in &graph.ops {
+        for op in ops.clone() {
+            op.cache().into_iter().for_each(|id| caches[id.0] = cache(&graph.caches[id.0]));
+            if let Some(id) = op.state() {
+                states[id.0] = bytes(&graph.states[id.0].pieces()).saturating_mul(bytes(&[slots, 4]));
+            }
             match op {
                 Op::Embed { .. } | Op::Blend(_) => {
                     workspace = workspace.max(graph.widths[op.values().1.0].next_multiple_of(STRIP))
@@ -180,32 +227,31 @@ impl Buffers {
                 _ => {}
             }
         }
+        let vocabulary = if has_head { graph.vocabulary() } else { 0 };
         Self {
-            weights: weights().map(weight).collect(),
-            caches: graph.caches.iter().map(cache).collect(),
-            states: graph
-                .states
-                .iter()
-                .map(|state| bytes(&state.pieces()).saturating_mul(bytes(&[slots, 4])))
-                .collect(),
-            registers: graph.registers().1.iter().map(|&width| bytes(&[batch, width, 4])).collect(),
+            weights: weights().enumerate().map(|(at, each)| if needs(0, at) { weight(each) } else { 0 }).collect(),
+            kept,
+            caches,
+            states,
+            registers,
             floats: input(true, 4 * GROUP),
             quantized: input(false, QUANTIZED_GROUP),
             turns: bytes(&[batch, most(|heads| heads.size), 4]),
             interim,
             choices: bytes(&[batch, used, CHOICE]),
             ends: bytes(&[batch, used, 4]),
-            logits: bytes(&[WIDTH, graph.vocabulary(), 4]),
-            candidates: bytes(&[graph.vocabulary(), 4]),
+            logits: bytes(&[WIDTH, vocabulary, 4]),
+            candidates: bytes(&[vocabulary, 4]),
             workspaces: bytes(&[threads.max(1), workspace, 4]),
         }
     }
 }
 
 /// The memory that the CPU executor takes while loading, and never exceeds.
-pub(crate) fn footprint(graph: &Graph, sizes: Sizes) -> Footprint {
+pub(crate) fn footprint(graph: &Graph, sizes: Sizes, split: Option<&Split>) -> Footprint {
     let Buffers {
         weights,
+        kept,
         caches,
         states,
         registers,
@@ -218,10 +264,10 @@ pub(crate) fn footprint(graph: &Graph, sizes: Sizes) -> Footprint {
         logits,
         candidates,
         workspaces,
-    } = Buffers::new(graph, sizes);
+    } = Buffers::new(graph, sizes, split);
     let others = [floats, quantized, turns, interim, choices, ends, logits, candidates, workspaces];
     Footprint {
-        weights: total(&weights),
+        weights: kept.iter().map(|&id| graph.weight(id).bytes()).fold(total(&weights), u64::saturating_add),
         cache: total(&caches),
         state: total(&states),
         scratch: total(registers.iter().chain(&others)),

@@ -9,18 +9,29 @@ use crate::profile::Profile;
 
 /// Drivers find room for several buffers of this size more easily than for one huge one.
 const SLAB: u64 = 1 << 30;
+/// Left to the driver, for pipelines, command buffers and its allocator's rounding.
+pub(super) const RESERVE: u64 = 192 << 20;
+
+/// What a GPU's budget leaves to allocate. One that is not known counts as a pebibyte.
+pub(super) fn room(gpu: &Profile) -> u64 {
+    gpu.memory.unwrap_or(u64::MAX).min(1 << 50).saturating_sub(RESERVE)
+}
 
 pub(super) struct Memory {
     /// The most bytes that one piece may have.
     pub limit: u64,
     pub max_buffer: u64,
+    /// The budget, less the reserve.
+    pub room: u64,
     /// The largest piece so far that a kernel binds.
     pub largest_binding: u64,
     pub buffers: Vec<Buffer>,
     pub contents: Vec<(Slice, Content)>,
+    /// What passes through the window, in its turn.
+    pub fills: Vec<(Slice, Content)>,
     /// The slabs of weights, of cache and of state that are being filled.
     open: [Option<usize>; 3],
-    parts: HashMap<Vec<u8>, Slice>,
+    parts: HashMap<[u8; size_of::<Part>()], Slice>,
 }
 
 impl Memory {
@@ -29,9 +40,11 @@ impl Memory {
         Self {
             limit,
             max_buffer,
+            room: room(profile),
             largest_binding: 0,
             buffers: Vec::new(),
             contents: Vec::new(),
+            fills: Vec::new(),
             open: [None; 3],
             parts: HashMap::new(),
         }
@@ -94,7 +107,7 @@ impl Memory {
             return slice;
         }
         let slice = self.constant(size_of::<Part>() as u64, Content::Part(part));
-        self.parts.insert(bytemuck::bytes_of(&part).to_vec(), slice);
+        self.parts.insert(bytemuck::cast(part), slice);
         slice
     }
 }

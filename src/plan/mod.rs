@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod check;
+mod fit;
 pub(crate) mod host;
 mod lower;
 mod memory;
@@ -9,46 +10,48 @@ mod options;
 mod place;
 pub(crate) mod program;
 mod report;
+mod scratch;
 mod shard;
 mod sizes;
+mod spill;
+pub(crate) mod split;
+mod staging;
+mod table;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use bandwidth::bandwidth_layout;
 pub use options::Options;
-pub use report::{DeviceMemory, HostMemory, Report};
+pub use report::{DeviceMemory, GpuMemory, HostMemory, Report};
 pub(crate) use shard::pieces;
 pub(crate) use sizes::Sizes;
 
-use self::memory::Memory;
-use self::program::{Buffer, Layout};
-use crate::error::{Alternative, Bytes, Error, Result};
-use crate::graph::{Graph, Op, Weight};
-use crate::kernel::Target;
+use self::fit::{Attempt, Planner, Spill};
+use self::memory::RESERVE;
+use self::program::Layout;
+use self::split::{Site, Split};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Op};
 use crate::model::Model;
-use crate::profile::{Kind, Profile};
-use crate::quant::Format;
+use crate::profile::Profile;
 use crate::step::PAGE;
 
-/// Left to the driver, for pipelines, command buffers and its allocator's rounding.
-const RESERVE: u64 = 192 << 20;
 /// The most context that is chosen unasked.
 const DEFAULT_CONTEXT: usize = 8192;
-/// The least context that is chosen unasked, or offered as an alternative.
-const LEAST_CONTEXT: usize = 256;
-/// Lack of memory lowers the batch this far at most.
-const LEAST_BATCH: usize = 32;
-/// Pieces that weights and cache may be cut into.
-const MAX_PIECES: u64 = 1 << 18;
 
-/// Where every byte of a model will go on one device. It prints as a table.
+/// Where every byte of a model will go. It prints as a table.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) graph: Graph,
     /// The device, narrowed by the options.
     pub(crate) profile: Profile,
     pub(crate) sizes: Sizes,
-    /// `None` on the CPU, which interprets the graph, and in a plan that is far from fitting.
-    pub(crate) layout: Option<Layout>,
-    report: Report,
+    /// One for each GPU. None on the CPU, which interprets the graph, or in a plan that is far from fitting.
+    pub(crate) layouts: Vec<Layout>,
+    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "a browser has one device"))]
+    pub(crate) split: Split,
+    pub(crate) report: Report,
+    options: Options,
 }
 
 impl Plan {
@@ -115,17 +118,28 @@ impl Plan {
                 _ => {}
             }
         }
-        let bytes = |Weight { tensor, format, .. }: &Weight| format.bytes(tensor.rows as u64 * tensor.cols as u64);
         graph
             .weights
             .iter()
             .zip(shares)
-            .fold(others, |sum: u64, (weight, share)| sum + (bytes(weight) as f64 * share) as u64)
+            .fold(others, |sum: u64, (weight, share)| sum + (weight.bytes() as f64 * share) as u64)
     }
 
     /// The name and the complete WGSL of each kernel variant that the plan runs; none on the CPU.
     pub fn shaders(&self) -> impl Iterator<Item = (String, String)> {
-        self.layout.iter().flat_map(|layout| &layout.kernels).map(|kernel| (kernel.to_string(), kernel.wgsl()))
+        self.layouts.iter().flat_map(|layout| &layout.kernels).map(|kernel| (kernel.to_string(), kernel.wgsl()))
+    }
+
+    /// The same request on other terms: a changed copy of the plan's own profile.
+    pub(crate) fn again(&self, model: &Model, profile: &Profile) -> Result<Self> {
+        Self::new(model, profile, &Options { memory: None, ..self.options.clone() })
+    }
+
+    /// The profile with which one GPU would take a fifth less than it does.
+    pub(crate) fn lowered(&self, gpu: usize) -> Profile {
+        let mut profile = self.profile.clone();
+        profile.gpu_mut(gpu).memory = Some(RESERVE + (self.report.gpus[gpu].memory.total - RESERVE) / 5 * 4);
+        profile
     }
 
     pub(crate) fn of_graph(mut graph: Graph, trained: usize, profile: &Profile, options: &Options) -> Result<Self> {
@@ -141,26 +155,26 @@ impl Plan {
         let profile = options.narrow(profile);
         let planner = Planner { graph: &graph, profile: &profile, options };
 
-        let mut attempt = planner.fit(wanted)?;
-        let shorter = if attempt.fits() { None } else { planner.longest_context(wanted) };
-        if let (None, Some(context)) = (options.context, shorter) {
-            attempt = planner.fit(context)?;
-        }
-        let (sizes, mut report) = (attempt.sizes, attempt.report(&profile, options.kv));
+        let Attempt { sizes, split, layouts, mut report, spilled } = planner.choose(wanted)?;
         if !report.fits {
-            report.alternatives = planner.alternatives(wanted, shorter)?;
+            report.alternatives = planner.alternatives(wanted, Spill::Never)?;
+            if report.alternatives.is_empty() {
+                report.alternatives = planner.alternatives(wanted, Spill::AsNeeded)?;
+            }
+            report.alternatives.extend(planner.host_alternative(wanted)?);
+        } else if spilled.is_some() {
+            report.alternatives = planner.alternatives(sizes.context, Spill::Never)?;
         }
-        report.notes = notes(options, sizes, wanted, trained);
-        let layout = attempt.layout;
-        if let Some(layout) = &layout {
-            check::check(layout, &graph, &profile, sizes).map_err(|complaint| {
+        report.notes = notes(options, sizes, [wanted, trained], spilled);
+        for (index, (layout, gpu)) in layouts.iter().zip(profile.gpus()).enumerate() {
+            check::check(layout, &graph, gpu, sizes, (&split, Site::Gpu(index))).map_err(|complaint| {
                 Error::Unsupported(format!(
                     "the plan is unsound: {complaint}\n  please report this as a fault in snugfit"
                 ))
             })?;
         }
         graph.settle(sizes.context);
-        Ok(Self { graph, profile, sizes, layout, report })
+        Ok(Self { graph, profile, sizes, layouts, split, report, options: options.clone() })
     }
 }
 
@@ -170,162 +184,14 @@ impl std::fmt::Display for Plan {
     }
 }
 
-fn notes(options: &Options, sizes: Sizes, wanted: usize, trained: usize) -> Vec<String> {
+fn notes(options: &Options, sizes: Sizes, [wanted, trained]: [usize; 2], spilled: Option<String>) -> Vec<String> {
     let Sizes { context, batch, .. } = sizes;
+    let why = if spilled.is_some() { "to leave the GPU's memory to the weights" } else { "the most that fits" };
     let notes = [
-        (context < wanted, format!("the context is {context} tokens, the most that fits")),
+        (context < wanted, format!("the context is {context} tokens, {why}")),
         (context > trained, format!("the model was trained on {trained} tokens of context; answers degrade beyond")),
         (batch < options.batch.min(context), format!("the batch is lowered from {} to {batch} to fit", options.batch)),
     ];
-    notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
-}
-
-fn require_few(what: &str, pieces: u64, limit: u64) -> Result<()> {
-    if pieces <= MAX_PIECES {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "under a binding limit of {}, {what} would be cut into more than {MAX_PIECES} pieces\n  \
-         raise --max-binding, or lower the context with -c",
-        Bytes(limit)
-    )))
-}
-
-/// A plan for one choice of sizes.
-struct Attempt {
-    sizes: Sizes,
-    device: DeviceMemory,
-    host: HostMemory,
-    layout: Option<Layout>,
-}
-
-impl Attempt {
-    fn fits(&self) -> bool {
-        self.device.total <= self.device.budget.unwrap_or(u64::MAX)
-            && self.host.total <= self.host.budget.unwrap_or(u64::MAX)
-    }
-
-    fn report(&self, profile: &Profile, kv: Format) -> Report {
-        Report {
-            fits: self.fits(),
-            model: String::new(),
-            device_name: profile.name.clone(),
-            device_kind: profile.kind,
-            context: self.sizes.context,
-            batch: self.sizes.batch,
-            parallel: self.sizes.parallel,
-            kv: kv.name().to_lowercase(),
-            device: self.device,
-            host: self.host,
-            notes: Vec::new(),
-            alternatives: Vec::new(),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Planner<'a> {
-    graph: &'a Graph,
-    profile: &'a Profile,
-    options: &'a Options,
-}
-
-impl Planner<'_> {
-    fn attempt(self, context: usize, batch: usize) -> Result<Attempt> {
-        let (graph, profile, sizes) = (self.graph, self.profile, Sizes::new(self.graph, self.options, context, batch));
-        if profile.kind == Kind::Cpu {
-            let host::Footprint { weights, cache, state, scratch } = host::footprint(graph, sizes.on_host());
-            let (total, budget) = (weights + cache + state + scratch, self.options.memory.or(profile.host_memory));
-            let host = HostMemory { weights, cache, state, scratch, total, budget };
-            return Ok(Attempt { sizes, device: DeviceMemory::default(), host, layout: None });
-        }
-        let mut graph = graph.clone();
-        graph.settle(context);
-        let (graph, mut memory) = (&graph, Memory::new(profile));
-        self.require_few_pieces(sizes, memory.limit)?;
-        let placed = place::place(graph, &mut memory, Target::of(profile), sizes)?;
-        let shared = profile.host_memory.filter(|_| matches!(profile.kind, Kind::Unified | Kind::Integrated));
-        let budget = self.options.memory.or(profile.memory.into_iter().chain(shared).min());
-        let largest_binding = memory.largest_binding;
-        let measure =
-            |buffers: &[Buffer]| DeviceMemory { budget, largest_binding, ..DeviceMemory::of(buffers, RESERVE) };
-        // Weights are tiled in one buffer on their way to the ring.
-        let scratch = placed.staging.ring[0].size;
-        let host = HostMemory { scratch, total: scratch, budget: profile.host_memory, ..HostMemory::default() };
-        let mut attempt = Attempt { sizes: placed.sizes, device: measure(&memory.buffers), host, layout: None };
-        // Lowering takes the longest, and adds only the dispatches' uniforms.
-        if attempt.fits() {
-            let pools = graph
-                .caches
-                .iter()
-                .zip(&placed.pools)
-                .flat_map(|(&heads, pools)| pools.iter().map(move |pool| (heads, pool)));
-            let passes = pools.flat_map(|(heads, pool)| lower::key_windows(heads, pool, placed.sizes));
-            require_few("attention", passes.take(MAX_PIECES as usize + 1).count() as u64, memory.limit)?;
-            let layout = lower::lower(graph, memory, Target::of(profile), &placed);
-            (attempt.device, attempt.layout) = (measure(&layout.buffers), Some(layout));
-        }
-        Ok(attempt)
-    }
-
-    /// Refuses at once what would take long, and much memory, merely to plan.
-    fn require_few_pieces(self, sizes: Sizes, limit: u64) -> Result<()> {
-        let weights =
-            self.graph.weights.iter().map(|each| each.format.bytes(each.tensor.rows as u64 * each.tensor.cols as u64));
-        let caches = self
-            .graph
-            .caches
-            .iter()
-            .map(|&heads| shard::page_bytes(heads) * (heads.kv_heads * sizes.pages_of(heads)) as u64);
-        let bytes: u64 = weights.chain(caches).sum();
-        require_few("the weights and the cache", bytes / limit.max(1), limit)
-    }
-
-    /// The largest batch that fits with this context; if none does, the one that was asked for.
-    fn fit(self, context: usize) -> Result<Attempt> {
-        let asked = self.attempt(context, self.options.batch)?;
-        let mut batch = asked.sizes.batch;
-        while !asked.fits() && batch > LEAST_BATCH {
-            batch = (batch / 2).max(LEAST_BATCH);
-            let smaller = self.attempt(context, batch)?;
-            if smaller.fits() {
-                return Ok(smaller);
-            }
-        }
-        Ok(asked)
-    }
-
-    /// The longest context of whole pages, below `refused`, that fits.
-    fn longest_context(self, refused: usize) -> Option<usize> {
-        let (mut fitting, mut over) = (LEAST_CONTEXT / PAGE - 1, refused.div_ceil(PAGE));
-        while fitting + 1 < over {
-            let pages = fitting.midpoint(over);
-            let fits =
-                self.attempt(pages * PAGE, self.options.batch.min(LEAST_BATCH)).is_ok_and(|attempt| attempt.fits());
-            *(if fits { &mut fitting } else { &mut over }) = pages;
-        }
-        Some(fitting * PAGE).filter(|&context| context >= LEAST_CONTEXT)
-    }
-
-    fn alternatives(self, context: usize, shorter: Option<usize>) -> Result<Vec<Alternative>> {
-        let offer = |options: String, effect: &str| Alternative { options, effect: effect.into() };
-        let mut found = Vec::from_iter(shorter.map(|context| offer(format!("-c {context}"), "a shorter context")));
-        for format in [Format::Q8_0, Format::Q4_0] {
-            let mut graph = self.graph.clone();
-            graph.quantize(format);
-            if (Planner { graph: &graph, ..self }).fit(context)?.fits() {
-                let options = format!("--quantize {}", format.name().to_lowercase());
-                found.push(offer(options, "smaller weights, and slightly worse answers"));
-                break;
-            }
-        }
-        let cpu = Profile { kind: Kind::Cpu, ..self.profile.clone() };
-        if self.profile.kind != Kind::Cpu && cpu.host_memory.is_some() {
-            let options = Options { memory: None, ..self.options.clone() };
-            if (Planner { profile: &cpu, options: &options, ..self }).fit(context)?.fits() {
-                found.push(offer("--device cpu".into(), "runs on the CPU, which is slower"));
-            }
-        }
-        Ok(found)
-    }
+    let notes = notes.into_iter().filter_map(|(applies, note)| applies.then_some(note));
+    notes.chain(spilled.map(|what| format!("the GPU is full, so the host keeps {what}"))).collect()
 }

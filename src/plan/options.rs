@@ -21,7 +21,8 @@ pub struct Options {
     pub parallel: usize,
     /// Threads of the CPU executor. `None` takes one a physical core.
     pub threads: Option<usize>,
-    /// The budget in bytes, the driver's reserve included. `None` takes what the profile says is free.
+    /// The budget in bytes, of each GPU if there are several, the driver's reserve included.
+    /// `None` takes what the profile says is free.
     pub memory: Option<u64>,
     /// Lowers the device's binding limit.
     pub max_binding: Option<u64>,
@@ -73,10 +74,16 @@ impl Options {
         }
     }
 
-    /// The device as these options let the plan use it.
+    /// The device as these options let the plan use it. Each GPU's memory is then its budget.
     pub(super) fn narrow(&self, profile: &Profile) -> Profile {
         let mut profile = if self.portable { profile.portable() } else { profile.clone() };
-        profile.max_binding = profile.max_binding.min(self.max_binding.unwrap_or(u64::MAX));
+        let host_memory = profile.host_memory;
+        for index in 0..profile.gpus().count() {
+            let gpu = profile.gpu_mut(index);
+            let shared = host_memory.filter(|_| gpu.kind.shares_memory());
+            gpu.memory = self.memory.or(gpu.memory.into_iter().chain(shared).min());
+            gpu.max_binding = gpu.max_binding.min(self.max_binding.unwrap_or(u64::MAX));
+        }
         profile
     }
 }

@@ -19,6 +19,8 @@ pub(crate) enum Purpose {
     Cache,
     State,
     Scratch,
+    /// Holds one shard of the host's weights at a time.
+    Window,
     /// Written by the host and copied from.
     Upload,
     /// Copied to and read by the host.
@@ -76,11 +78,19 @@ pub(crate) enum Content {
 pub(crate) enum Count {
     /// Tokens, times a factor.
     Tokens(usize),
-    /// The most tiles that pairs of a token and an expert can fill, when a tile is one expert's.
+    /// The same, up to a limit.
+    Pairs {
+        used: usize,
+        most: usize,
+    },
+    /// The most tiles that pairs of a token and an expert can fill, when a tile is one expert's. Only `most` of them
+    /// count, from the `first` on.
     Tiles {
         used: usize,
         experts: usize,
         tile: usize,
+        first: usize,
+        most: usize,
     },
     Draws,
     Runs,
@@ -101,7 +111,11 @@ impl Axis {
     pub(crate) fn workgroups(self, extent: &Extent) -> usize {
         let count = match self.0 {
             Count::Tokens(factor) => extent.tokens * factor,
-            Count::Tiles { used, experts, tile } => extent.tokens * used / tile + experts.min(extent.tokens * used),
+            Count::Pairs { used, most } => most.min(extent.tokens * used),
+            Count::Tiles { used, experts, tile, first, most } => {
+                let pairs = extent.tokens * used.min(experts);
+                most.min((pairs / tile + experts.min(pairs)).saturating_sub(first))
+            }
             Count::Draws => extent.draws,
             Count::Runs => extent.runs,
             Count::LongestRun(factor) => extent.longest_run * factor,
@@ -168,6 +182,8 @@ pub(crate) struct Dispatch {
     pub bindings: Vec<Binding>,
     pub grid: [Axis; 3],
     pub cost: Cost,
+    /// The one of [`Layout::fills`] that must go up just before it.
+    pub fill: Option<usize>,
 }
 
 impl Dispatch {
@@ -190,8 +206,10 @@ impl Dispatch {
 /// What a program computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
-    /// Every op of the graph.
+    /// The ops whose weights are on this GPU.
     Body(Role),
+    /// The same for a large prefill, with those whose weights pass through the window.
+    Streamed,
     /// The logits of the draws' rows.
     Head,
     /// The draws.
@@ -205,6 +223,8 @@ pub(crate) struct Program {
     pub limit: usize,
     /// Its part of [`Layout::dispatches`].
     pub dispatches: Range<usize>,
+    /// In a body, how many of those come before each op of the graph, and before the head.
+    pub starts: Vec<usize>,
 }
 
 /// Some columns of the logits: `[rows, stride]`, of which `columns.len()` a row are real.
@@ -226,7 +246,7 @@ pub(crate) struct Staging {
     pub frames: Vec<(Slice, Slice)>,
     pub batch: Slice,
     pub results: Slice,
-    /// Carries logits out.
+    /// Carries logits out, and values that another device needs.
     pub readback: Slice,
     pub timestamps: Slice,
 }
@@ -236,7 +256,11 @@ pub(crate) struct Staging {
 pub(crate) struct Layout {
     pub buffers: Vec<Buffer>,
     pub contents: Vec<(Slice, Content)>,
+    /// What the window holds, in turn.
+    pub fills: Vec<(Slice, Content)>,
     pub staging: Staging,
+    /// For each value of the graph.
+    pub values: Vec<Slice>,
     /// The value that the head reads, and its bytes a token.
     pub hidden: (Slice, u64),
     pub logits: Vec<Logits>,
@@ -252,8 +276,18 @@ pub(crate) struct Layout {
 impl Layout {
     /// The dispatches that compute `stage` for `count` tokens or draws.
     pub(crate) fn program(&self, stage: Stage, count: usize) -> Range<usize> {
+        self.part_of(stage, count, 0..usize::MAX)
+    }
+
+    /// Those of them that belong to some of the graph's ops.
+    pub(crate) fn part_of(&self, stage: Stage, count: usize, ops: Range<usize>) -> Range<usize> {
+        if count == 0 {
+            return Range::default();
+        }
         let program = self.programs.iter().find(|program| program.stage == stage && count <= program.limit);
-        program.expect("steps keep within the plan's batch and width").dispatches.clone()
+        let Program { dispatches, starts, .. } = program.expect("steps keep within the plan's batch and width");
+        dispatches.start + starts.get(ops.start).unwrap_or(&0)
+            ..starts.get(ops.end).map_or(dispatches.end, |end| dispatches.start + end)
     }
 
     /// The layout without the programs of other stages, and without the kernels that only they use.

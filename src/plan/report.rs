@@ -1,14 +1,15 @@
-//! A plan's figures, for programs and for people.
-
-use std::fmt;
+//! A plan's figures.
 
 use serde::Serialize;
 
+use super::Sizes;
+use super::fit::Planner;
+use super::host::Footprint;
 use super::program::{Buffer, Purpose, total};
 use crate::error::{Alternative, Bytes, Error, Result};
 use crate::profile::Kind;
 
-/// Bytes on the GPU.
+/// Bytes on a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct DeviceMemory {
@@ -42,20 +43,52 @@ impl DeviceMemory {
             cache: bytes(&[Purpose::Cache]),
             state: bytes(&[Purpose::State]),
             scratch: bytes(&[Purpose::Scratch]),
-            staging: bytes(&[Purpose::Upload, Purpose::Readback, Purpose::Exchange]),
+            staging: bytes(&[Purpose::Upload, Purpose::Readback, Purpose::Exchange, Purpose::Window]),
             reserve,
             total: reserve + buffers.iter().map(|buffer| buffer.size).sum::<u64>(),
             largest_buffer: buffers.iter().map(|buffer| buffer.size).max().unwrap_or(0),
             ..Self::default()
         }
     }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            weights: self.weights + other.weights,
+            cache: self.cache + other.cache,
+            state: self.state + other.state,
+            scratch: self.scratch + other.scratch,
+            staging: self.staging + other.staging,
+            reserve: self.reserve + other.reserve,
+            total: self.total + other.total,
+            budget: self.budget.zip(other.budget).map(|(a, b)| a.saturating_add(b)),
+            largest_buffer: self.largest_buffer.max(other.largest_buffer),
+            largest_binding: self.largest_binding.max(other.largest_binding),
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.budget.is_some_and(|budget| self.total > budget)
+    }
 }
 
-/// Bytes in the host's memory, apart from the tokenizer and pages of the mapped file.
+/// One GPU's part in a plan.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct GpuMemory {
+    /// The GPU's name.
+    pub name: String,
+    /// The sort of GPU.
+    pub kind: Kind,
+    /// What it holds.
+    #[serde(flatten)]
+    pub memory: DeviceMemory,
+}
+
+/// Bytes in the host's memory, apart from the tokenizer and from pages of the file that only pass through.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct HostMemory {
-    /// Weights that the CPU computes with.
+    /// Weights that the CPU computes with. Beside a GPU they are mostly pages of the mapped file.
     pub weights: u64,
     /// The KV cache.
     pub cache: u64,
@@ -67,6 +100,12 @@ pub struct HostMemory {
     pub total: u64,
     /// What the total must stay within, if that is known.
     pub budget: Option<u64>,
+}
+
+impl HostMemory {
+    pub(super) fn of(Footprint { weights, cache, state, scratch }: Footprint, budget: Option<u64>) -> Self {
+        Self { weights, cache, state, scratch, total: super::host::total(&[weights, cache, state, scratch]), budget }
+    }
 }
 
 /// What a [`Plan`](super::Plan) comes to. This is the JSON of `snugfit plan --json`.
@@ -89,24 +128,59 @@ pub struct Report {
     pub parallel: usize,
     /// The precision of the KV cache: `f16`, `q8_0` or `q4_0`.
     pub kv: String,
-    /// Memory on the GPU; zeros on the CPU.
+    /// Memory on all the GPUs together; zeros on the CPU.
     pub device: DeviceMemory,
+    /// The same for each GPU, in the order of the layers.
+    pub gpus: Vec<GpuMemory>,
     /// Memory on the host.
     pub host: HostMemory,
     /// What the planner decided that the user should know.
     pub notes: Vec<String>,
-    /// Options that would fit, when this plan does not.
+    /// Options that would fit, when this plan does not; or that would keep all weights on the GPU, when it does not.
     pub alternatives: Vec<Alternative>,
 }
 
 impl Report {
+    pub(super) fn new(planner: Planner, sizes: Sizes, gpus: Vec<GpuMemory>, host: HostMemory) -> Self {
+        let names = [planner.profile].into_iter().chain(planner.profile.gpus().skip(1)).map(|each| each.name.as_str());
+        let mut report = Self {
+            fits: false,
+            model: String::new(),
+            device_name: Vec::from_iter(names).join(" + "),
+            device_kind: planner.profile.kind,
+            context: sizes.context,
+            batch: sizes.batch,
+            parallel: sizes.parallel,
+            kv: planner.options.kv.name().to_lowercase(),
+            device: gpus.iter().map(|gpu| gpu.memory).reduce(DeviceMemory::plus).unwrap_or_default(),
+            gpus,
+            host,
+            notes: Vec::new(),
+            alternatives: Vec::new(),
+        };
+        report.fits = !matches!(report.need_and_have(), (need, Some(have)) if need > have);
+        report
+    }
+
+    /// What GPUs take of the host's memory.
+    pub(super) fn shared(&self) -> u64 {
+        self.gpus.iter().filter(|gpu| gpu.kind.shares_memory()).map(|gpu| gpu.memory.total).sum()
+    }
+
+    /// At least so many bytes must leave the GPUs, if any of them is over its budget.
+    pub(super) fn excess(&self) -> Option<u64> {
+        let over = self.device.total.saturating_sub(self.device.budget.unwrap_or(u64::MAX));
+        self.gpus.iter().any(|gpu| gpu.memory.is_over()).then_some(over.max(1))
+    }
+
     /// The total and the budget of the memory that decides whether the plan fits.
-    fn need_and_have(&self) -> (u64, Option<u64>) {
-        let host_is_short = self.host.budget.is_some_and(|budget| self.host.total > budget);
-        if self.device_kind == Kind::Cpu || host_is_short {
-            (self.host.total, self.host.budget)
-        } else {
-            (self.device.total, self.device.budget)
+    pub(super) fn need_and_have(&self) -> (u64, Option<u64>) {
+        let host = (self.host.total.saturating_add(self.shared()), self.host.budget);
+        let mut memories = [&self.device].into_iter().chain(self.gpus.iter().map(|gpu| &gpu.memory));
+        match memories.find(|memory| memory.is_over()) {
+            Some(memory) => (memory.total, memory.budget),
+            None if self.device_kind == Kind::Cpu || host.1.is_some_and(|budget| host.0 > budget) => host,
+            None => (self.device.total, self.device.budget),
         }
     }
 
@@ -124,44 +198,9 @@ impl Report {
     pub fn summary(&self) -> String {
         let (need, have) = self.need_and_have();
         let have = have.map(|have| format!(" of {}", Bytes(have))).unwrap_or_default();
-        format!("{} on {}: {}{have}, {} tokens of context", self.model, self.device_name, Bytes(need), self.context)
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (device, host, on_gpu) = (&self.device, &self.host, self.device_kind != Kind::Cpu);
-        let pick = |on_device: u64, on_host: u64| if on_gpu { on_device } else { on_host };
-        writeln!(f, "{} on {} ({})\n", self.model, self.device_name, self.device_kind)?;
-        let sharing = if self.parallel > 1 { format!(", shared by {} requests", self.parallel) } else { String::new() };
-        let rows = [
-            ("weights", pick(device.weights, host.weights), String::new()),
-            ("KV cache", pick(device.cache, host.cache), format!("{} tokens at {}{sharing}", self.context, self.kv)),
-            ("state", pick(device.state, host.state), "recurrent, with a checkpoint for each request".into()),
-            ("scratch", pick(device.scratch, host.scratch), format!("steps of up to {} tokens", self.batch)),
-            ("staging", device.staging, "copies to and from the host".into()),
-            ("reserve", device.reserve, "left to the driver".into()),
-        ];
-        for (name, bytes, remark) in rows.iter().filter(|row| row.1 > 0) {
-            writeln!(f, "{}", format!("  {name:<9}{:>11}   {remark}", Bytes(*bytes)).trim_end())?;
-        }
-        let (need, have) = self.need_and_have();
-        let verdict = match have {
-            None => "the free memory is not known".into(),
-            Some(have) if self.fits => format!("fits in {}, with {} to spare", Bytes(have), Bytes(have - need)),
-            Some(have) => format!("does not fit in {}: {} too much", Bytes(have), Bytes(need - have)),
-        };
-        write!(f, "  {:<9}{:>11}   {verdict}", "total", Bytes(need))?;
-        if on_gpu {
-            let (buffer, binding) = (Bytes(device.largest_buffer), Bytes(device.largest_binding));
-            write!(f, "\n\nThe largest buffer is {buffer}, and the largest binding {binding}.")?;
-        }
-        for note in &self.notes {
-            write!(f, "\nNote: {note}.")?;
-        }
-        if !self.alternatives.is_empty() {
-            write!(f, "\n\nThese fit:")?;
-        }
-        self.alternatives.iter().try_for_each(|each| write!(f, "\n  {:<18}{}", each.options, each.effect))
+        let is_split = self.device_kind != Kind::Cpu && self.host.weights > 0;
+        let host = if is_split { format!(" and {} on the host", Bytes(self.host.total)) } else { String::new() };
+        let Self { model, device_name, context, .. } = self;
+        format!("{model} on {device_name}: {}{have}{host}, {context} tokens of context", Bytes(need))
     }
 }

@@ -21,6 +21,8 @@ pub(super) struct Shard {
     /// Stored rows of one expert, in the whole stack that it was cut from.
     pub stack_rows: usize,
     pub weights: Slice,
+    /// If the weights stay on the host, the one of [`Memory::fills`] that brings them.
+    pub fill: Option<usize>,
     pub scale: Option<Slice>,
     pub bias: Option<Slice>,
 }
@@ -38,11 +40,15 @@ pub(super) struct Stack<'a> {
     pub first: usize,
     /// How many experts share its rows evenly.
     pub experts: usize,
+    /// The most experts in a shard.
+    pub together: usize,
+    /// Where each shard passes through, instead of having a place of its own.
+    pub window: Option<Slice>,
 }
 
 impl<'a> Stack<'a> {
     pub(super) fn new(matrices: &'a [Matrix], experts: usize) -> Self {
-        Self { matrices, paired: false, first: 0, experts }
+        Self { matrices, paired: false, first: 0, experts, together: experts, window: None }
     }
 
     /// Groups matrices whose outputs lie side by side into as few stacks as their formats allow.
@@ -67,16 +73,29 @@ impl<'a> Stack<'a> {
         1 + usize::from(self.paired)
     }
 
+    /// The bytes of a band, which is a tile or a pair of them, and how many bands a shard can have.
+    fn bands(&self, graph: &Graph, memory: &Memory) -> Result<(u64, usize)> {
+        let weight = graph.weight(self.matrices[0].weight);
+        let band = (TILING.tile_bytes(weight.format, weight.tensor.cols) * self.stride()) as u64;
+        let fitting = memory.how_many(band, &format!("a tile of {}", weight.tensor.name))?;
+        Ok((band, self.window.map_or(fitting, |window| fitting.min((window.size / band) as usize))))
+    }
+
+    /// The most whole experts that a shard can have, or one if each must be cut.
+    pub(super) fn most_together(&self, graph: &Graph, memory: &Memory) -> Result<usize> {
+        let (fitting, bands) =
+            (self.bands(graph, memory)?.1, (self.outputs(graph) / self.experts).div_ceil(TILING.rows));
+        Ok(if bands <= fitting.min(MAX_GRID / self.stride()) { self.together.min(fitting / bands) } else { 1 })
+    }
+
     /// Places the stack in even shards: of whole experts if one fits a binding, and otherwise of rows of one.
     /// No shard crosses a multiple of `boundary` outputs.
     pub(super) fn place(&self, graph: &Graph, memory: &mut Memory, boundary: usize) -> Result<Vec<Shard>> {
         let weight = graph.weight(self.matrices[0].weight);
         let (format, cols, outputs) = (weight.format, weight.tensor.cols, self.outputs(graph) / self.experts);
-        let band = (TILING.tile_bytes(format, cols) * self.stride()) as u64;
-        let fitting = memory.how_many(band, &format!("a tile of {}", weight.tensor.name))?;
-        let most = fitting.min(MAX_GRID / self.stride());
-        let expert_bands = outputs.div_ceil(TILING.rows);
-        let together = if expert_bands <= most { even(self.experts, fitting / expert_bands) } else { 1 };
+        let (band, fitting) = self.bands(graph, memory)?;
+        let (most, together) =
+            (fitting.min(MAX_GRID / self.stride()), even(self.experts, self.most_together(graph, memory)?));
         let mut shards = Vec::new();
         for experts in pieces(0..self.experts, together) {
             let even_pieces = |section: Range<usize>| {
@@ -86,7 +105,14 @@ impl<'a> Stack<'a> {
                 let rows = experts.start * outputs + columns.start..(experts.end - 1) * outputs + columns.end;
                 let bands = rows.len().div_ceil(TILING.rows);
                 let sources = self.sources(graph, &rows, |matrix| Some(matrix.weight));
-                let weights = memory.constant(bands as u64 * band, Content::Tiles { format, cols, sources });
+                let (size, content) = (bands as u64 * band, Content::Tiles { format, cols, sources });
+                let (weights, fill) = match self.window {
+                    Some(window) => {
+                        memory.fills.push((Slice { size, ..window }, content));
+                        (Slice { size, ..window }, Some(memory.fills.len() - 1))
+                    }
+                    None => (memory.constant(size, content), None),
+                };
                 let vector_bytes = (4 * bands * TILING.rows * self.stride()) as u64;
                 let vectors = [
                     self.sources(graph, &rows, |matrix| matrix.scale),
@@ -104,6 +130,7 @@ impl<'a> Stack<'a> {
                     experts: experts.clone(),
                     stack_rows,
                     weights,
+                    fill,
                     scale,
                     bias,
                 });

@@ -1,6 +1,6 @@
 //! The sizes that a plan is built for.
 
-use super::{Options, host};
+use super::{Options, host, shard};
 use crate::graph::{Graph, Heads};
 use crate::step::{PAGE, WIDTH};
 
@@ -69,6 +69,11 @@ impl Sizes {
 
     pub(super) fn pages_of(self, heads: Heads) -> usize {
         if heads.window.is_some() { self.window_pages() } else { self.pages }
+    }
+
+    /// One layer's KV cache on a GPU.
+    pub(super) fn cache_bytes(self, heads: Heads) -> u64 {
+        shard::page_bytes(heads) * heads.kv_heads as u64 * self.pages_of(heads) as u64
     }
 
     pub(crate) fn on_host(self) -> host::Sizes {

@@ -91,12 +91,17 @@ impl Synthetic {
                     .into(),
             ));
         }
-        let filled = tensors::list(&self.shape, self.mix);
-        let entries = filled.iter().map(|Filled { tensor, .. }| (tensor.name.clone(), Entry::Known(tensor.clone())));
-        let header = Header { metadata: self.metadata(), tensors: entries.collect(), ..Header::default() };
+        let (header, filled) = self.header();
         models::graph(&header)?;
         let tensors: Vec<_> = filled.iter().map(|each| (&each.tensor, each.stack)).collect();
         Ok((write_header(&header.metadata, &tensors), filled))
+    }
+
+    pub(crate) fn header(&self) -> (Header, Vec<Filled>) {
+        let filled = tensors::list(&self.shape, self.mix);
+        let entries = filled.iter().map(|Filled { tensor, .. }| (tensor.name.clone(), Entry::Known(tensor.clone())));
+        let header = Header { metadata: self.metadata(), tensors: entries.collect(), ..Header::default() };
+        (header, filled)
     }
 
     fn metadata(&self) -> Metadata {

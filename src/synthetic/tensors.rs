@@ -7,7 +7,7 @@ use crate::graph::TAPS;
 use crate::models::rope::{Blend, Spectrum};
 use crate::quant::Format;
 
-pub(super) struct Filled {
+pub(crate) struct Filled {
     pub tensor: Tensor,
     /// The experts whose matrices lie in its rows, or 1.
     pub stack: usize,
@@ -20,7 +20,7 @@ impl Filled {
     }
 }
 
-pub(super) enum Fill {
+pub(crate) enum Fill {
     /// Random blocks with this deviation.
     Matrix(f32),
     /// Floats with this mean and deviation.

@@ -1,5 +1,7 @@
 //! Reads weights for an executor: in the format that they run in, and checked for damage on the way.
 
+#[cfg(not(target_family = "wasm"))]
+mod kept;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -8,12 +10,30 @@ mod zeros;
 use std::borrow::Cow;
 use std::ops::Range;
 
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use self::kept::Kept;
 use crate::error::{Error, Result};
 use crate::file::Source;
 use crate::graph::{Graph, Rope, View, Weight};
 use crate::quant::{self, Format};
 
+/// A browser has no mapped files, and keeps no weights beside its GPU.
+#[cfg(target_family = "wasm")]
+pub(crate) enum Kept {}
+
+#[cfg(target_family = "wasm")]
+impl Kept {
+    pub(crate) fn bytes(&self) -> u64 {
+        match *self {}
+    }
+
+    pub(crate) fn rows(&self, _: crate::graph::WeightId, _: Range<usize>) -> std::iter::Empty<&[u8]> {
+        match *self {}
+    }
+}
+
 /// The bytes of a model's tensors.
+#[derive(Clone)]
 pub(crate) struct Weights {
     sources: Vec<Source>,
 }

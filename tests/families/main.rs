@@ -12,7 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use case::Case;
 use snugfit::{Format, Options};
-use support::{On, is_full};
+use support::{On, budget_for, is_full};
 
 const FLOAT_TOLERANCE: f64 = 4e-3;
 const QUANTIZED_TOLERANCE: f64 = 5e-2;
@@ -100,4 +100,24 @@ fn families_match_their_references_on_the_gpu() {
         ("phi3-long.gguf", On::Adapter, batched(512)),
     ];
     check(plain.into_iter().chain(full.into_iter().filter(|_| is_full())));
+}
+
+/// Each budget moves another part of the model to the host, which computes short steps and streams long ones.
+#[test]
+fn families_match_their_references_when_shared_among_devices() {
+    let plain =
+        [("gemma4-per-layer.gguf", 2, 0.3, 512), ("gpt-oss-mxfp4.hf", 1, 0.6, 512), ("qwen35moe.hf", 1, 0.05, 13)];
+    let full = [
+        ("gemma4-experts.hf", 1, 0.5, 512),
+        ("gemma3.gguf", 3, 0.5, 13),
+        ("gpt-oss.hf", 1, 0.1, 1),
+        ("nemotron_h_moe-latent.gguf", 2, 0.2, 512),
+        ("qwen3next.hf", 1, 0.1, 512),
+        ("qwen35moe-scaled.gguf", 1, 0.6, 512),
+        ("phi3-long.hf", 1, 0.2, 512),
+    ];
+    check(plain.into_iter().chain(full.into_iter().filter(|_| is_full())).map(|(name, gpus, share, batch)| {
+        let memory = Some(budget_for(&Case::new(name).model().unwrap(), On::Adapter, &batched(batch), share));
+        (name, On::Several(gpus), Options { memory, ..batched(batch) })
+    }));
 }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use pollster::block_on;
-use snugfit::{Device, Engine, Event, Kind, Model, Options, Outcome, Plan, Request};
+use snugfit::{Device, Engine, Event, Format, Kind, Model, Options, Outcome, Plan, Request};
 
 /// Where a test runs a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -14,6 +14,43 @@ pub enum On {
     Adapter,
     /// The best adapter, with the variants that a desktop GPU gets, even if it is a software one.
     AsGpu,
+    /// So many devices on the best adapter.
+    Several(usize),
+}
+
+impl On {
+    pub fn device(self) -> Device {
+        let adapter = || block_on(Device::gpu()).expect("the tests need an adapter: tests/run installs one");
+        match self {
+            Self::Cpu => Device::cpu(),
+            Self::Adapter | Self::AsGpu => adapter(),
+            Self::Several(count) => Device::join(vec![adapter(); count]).unwrap(),
+        }
+    }
+}
+
+/// A budget with room for this share of the weights, the cache and the state, and for little else.
+pub fn budget_for(model: &Model, on: On, options: &Options, share: f64) -> u64 {
+    let whole = Plan::new(model, on.device().profile(), options).unwrap().report().device;
+    // Staging shrinks with the budget, to under a fifth of it.
+    let held = share * (whole.weights + whole.cache + whole.state) as f64;
+    whole.reserve + (400 << 10) + (1.15 * (whole.scratch as f64 + held)) as u64
+}
+
+/// The options with an alternative's changes.
+pub fn changed(options: &Options, alternative: &str) -> Options {
+    let (mut options, words) = (options.clone(), Vec::from_iter(alternative.split(' ')));
+    let format = |name: &str| *Format::ALL.iter().find(|each| each.name().eq_ignore_ascii_case(name)).unwrap();
+    for pair in words.chunks(2) {
+        match *pair {
+            ["-c", context] => options.context = context.parse().ok(),
+            ["--kv", name] => options.kv = format(name),
+            ["--quantize", name] => options.quantize = Some(format(name)),
+            ["--device", "cpu"] => options.memory = None,
+            _ => panic!("{alternative} is not understood"),
+        }
+    }
+    options
 }
 
 pub fn load(model: &Model, on: On, options: &Options) -> Engine {
@@ -21,10 +58,7 @@ pub fn load(model: &Model, on: On, options: &Options) -> Engine {
 }
 
 pub fn try_load(model: &Model, on: On, options: &Options) -> snugfit::Result<Engine> {
-    let device = match on {
-        On::Cpu => Device::cpu(),
-        _ => block_on(Device::gpu()).expect("the tests need an adapter: tests/run installs one"),
-    };
+    let device = on.device();
     let mut profile = device.profile().clone();
     if on == On::AsGpu {
         (profile.kind, profile.integer_dot) = (Kind::Discrete, profile.subgroups);
@@ -50,6 +84,17 @@ pub fn complete(engine: &mut Engine, requests: impl IntoIterator<Item = Request>
         }
     }
     outcomes.into_values().collect()
+}
+
+/// Those of one request's tokens.
+pub fn logprobs(engine: &mut Engine, request: Request) -> Vec<snugfit::Logprobs> {
+    let (id, mut all) = (engine.submit(request).unwrap(), Vec::new());
+    while let Some(event) = block_on(engine.next()).unwrap() {
+        if let Event::Logprobs { request, logprobs, .. } = event {
+            all.extend((request == id).then_some(logprobs));
+        }
+    }
+    all
 }
 
 pub fn row_error(found: &[f32], expected: &[f32]) -> f64 {

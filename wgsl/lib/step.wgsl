@@ -18,6 +18,9 @@ struct Part {
     // The experts that the bound shard holds.
     first_expert: u32,
     experts: u32,
+    // Of their tiles, the first to work on; and the rows in the ring of the experts' hidden rows.
+    first_tile: u32,
+    ring: u32,
     // The columns at which the input and the gate start.
     input_at: u32,
     gate_at: u32,

@@ -105,20 +105,22 @@ pub async fn main(args: Args) -> Result<()> {
     // The device comes after the model, so that its free memory allows for synthetic weights.
     let device = args.plan.device.find().await?;
     let plan = Plan::new(&model, device.profile(), &options)?;
+    // No one figure bounds a model that is on several devices.
+    let is_shared = plan.report().gpus.len() + usize::from(plan.report().host.weights > 0) > 1;
     let setup = Setup {
         model: model.name().into(),
-        device: device.profile().name.clone(),
+        device: plan.report().device_name.clone(),
         device_kind: device.profile().kind,
         driver: match (device.profile().kind, args.plan.threads) {
             (Kind::Cpu, Some(threads)) => format!("{threads} threads"),
             _ => device.driver(),
         },
-        bandwidth: device.bandwidth(args.plan.threads).await?,
+        bandwidth: if is_shared { None } else { device.bandwidth(args.plan.threads).await? },
         n_batch: plan.batch(),
         n_depth: args.n_depth,
     };
     let mut engine = progress::load(&model, device, plan.clone()).await?;
-    // The engine has its own copy of the weights.
+    // On the CPU, the engine has its own copy of the weights.
     drop(model);
 
     let mut rng = fastrand::Rng::with_seed(0);

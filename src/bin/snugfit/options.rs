@@ -35,7 +35,7 @@ impl ModelArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device and memory")]
 pub struct PlanArgs {
-    /// auto (a real GPU, else the CPU), gpu (software adapters too), cpu, or a number from `snugfit devices`
+    /// auto (a real GPU, else the CPU), gpu (software adapters too), cpu, or numbers from `snugfit devices`, such as 0 or 0,1
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
     /// Tokens of context, shared by parallel requests [default: the model's own, up to 8192 and as far as it fits]
@@ -53,7 +53,7 @@ pub struct PlanArgs {
     /// Precision of the KV cache: f16, q8_0 (about half the size) or q4_0 (about a quarter)
     #[arg(long = "kv", value_name = "TYPE", default_value = "f16", value_parser = kv)]
     kv: Format,
-    /// Memory budget, the driver's reserve included, such as 6GiB [default: what is free]
+    /// Memory budget of each device, the driver's reserve included, such as 6GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
     /// Lower the GPU's binding limit
@@ -84,23 +84,32 @@ impl PlanArgs {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum DeviceChoice {
     Auto,
     Gpu,
     Cpu,
-    Index(usize),
+    /// One GPU, or several that share the layers.
+    Numbers(Vec<usize>),
 }
 
 impl DeviceChoice {
-    pub async fn find(self) -> Result<Device> {
+    pub async fn find(&self) -> Result<Device> {
         match self {
             Self::Auto => Device::best().await,
             Self::Gpu => Device::gpu().await,
             Self::Cpu => Ok(Device::cpu()),
-            Self::Index(index) => devices::adapters().await.into_iter().nth(index).ok_or_else(|| {
-                Error::Invalid(format!("there is no device {index}\n  `snugfit devices` lists those that there are"))
-            }),
+            Self::Numbers(numbers) => {
+                let all = devices::adapters().await;
+                let find = |&number: &usize| {
+                    all.get(number).cloned().ok_or_else(|| {
+                        Error::Invalid(format!(
+                            "there is no device {number}\n  `snugfit devices` lists those that there are"
+                        ))
+                    })
+                };
+                Device::join(numbers.iter().map(find).collect::<Result<Vec<_>>>()?)
+            }
         }
     }
 }
@@ -114,7 +123,10 @@ impl FromStr for DeviceChoice {
             "gpu" => Ok(Self::Gpu),
             "cpu" => Ok(Self::Cpu),
             "cuda" => Err("this build has no CUDA path\n  --device gpu runs NVIDIA cards through Vulkan or DX12"),
-            _ => text.parse().map(Self::Index).map_err(|_| "use auto, gpu, cpu or a number from `snugfit devices`"),
+            _ => match text.split(',').map(|number| number.trim().parse()).collect::<Result<Vec<_>, _>>() {
+                Ok(numbers) if numbers.len() <= 16 => Ok(Self::Numbers(numbers)),
+                _ => Err("use auto, gpu, cpu, or up to 16 numbers from `snugfit devices`, such as 0 or 0,1"),
+            },
         }
     }
 }

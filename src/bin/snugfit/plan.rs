@@ -25,7 +25,7 @@ pub struct Args {
 pub async fn main(args: Args) -> Result<()> {
     let model = args.model.open().await?;
     let profile = match &args.profile {
-        Some(path) => read_profile(path, args.plan.device)?,
+        Some(path) => read_profile(path, &args.plan.device)?,
         None => args.plan.device.find().await?.profile().clone(),
     };
     let plan = Plan::draft(&model, &profile, &args.plan.options())?;
@@ -34,7 +34,7 @@ pub async fn main(args: Args) -> Result<()> {
 }
 
 /// Reads a profile, or a list of them from which `device` picks.
-fn read_profile(path: &Path, device: DeviceChoice) -> Result<Profile> {
+fn read_profile(path: &Path, device: &DeviceChoice) -> Result<Profile> {
     let name = input::name(path);
     let refuse = |cause: &dyn std::fmt::Display| {
         Error::Invalid(format!("{name} is not a device profile: {cause}\n  `snugfit devices --json` prints examples"))
@@ -43,16 +43,20 @@ fn read_profile(path: &Path, device: DeviceChoice) -> Result<Profile> {
         Value::Array(profiles) => profiles,
         profile => vec![profile],
     };
-    let index = if let DeviceChoice::Index(index) = device { index } else { 0 };
-    let fields = profiles.get(index).and_then(Value::as_object);
-    let fields = fields.ok_or_else(|| refuse(&format_args!("it has no object for device {index}")))?;
-    let mut profile: Profile = serde_json::from_value(fields.clone().into()).map_err(|cause| refuse(&cause))?;
-
-    let known = serde_json::json!(profile);
-    for field in fields.keys().filter(|&field| known.get(field).is_none()) {
-        output::note(format_args!("{name} has an unknown field {field:?}, which is ignored"));
-    }
-    if device == DeviceChoice::Cpu {
+    let read = |&index: &usize| {
+        let fields = profiles.get(index).and_then(Value::as_object);
+        let fields = fields.ok_or_else(|| refuse(&format_args!("it has no object for device {index}")))?;
+        let profile: Profile = serde_json::from_value(fields.clone().into()).map_err(|cause| refuse(&cause))?;
+        let known = serde_json::json!(profile);
+        for field in fields.keys().filter(|&field| known.get(field).is_none()) {
+            output::note(format_args!("{name} has an unknown field {field:?}, which is ignored"));
+        }
+        Ok(profile)
+    };
+    let numbers = if let DeviceChoice::Numbers(numbers) = device { &numbers[..] } else { &[0] };
+    let mut profile = read(&numbers[0])?;
+    profile.peers.extend(numbers[1..].iter().map(read).collect::<Result<Vec<_>>>()?);
+    if *device == DeviceChoice::Cpu {
         (profile.kind, profile.name) = (Kind::Cpu, format!("the host of {}", profile.name));
     }
     Ok(profile)

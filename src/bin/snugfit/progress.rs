@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use snugfit::{Bytes, Device, Engine, Model, Plan, Progress, Result};
+use snugfit::{Bytes, Device, Engine, Model, Plan, Progress, Report, Result};
 
 use crate::output;
 
@@ -58,8 +58,8 @@ impl Bar {
 
 /// Shows the plan's summary, then downloads and loads the weights.
 pub async fn load(model: &Model, device: Device, plan: Plan) -> Result<Engine> {
-    output::status(plan.report().summary());
-    plan.report().notes.iter().for_each(output::note);
+    let planned = plan.report().clone();
+    announce(&planned);
     let download = Bar::with_figures("downloading", "{bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
     let loading = Bar::with_figures("loading", "{bytes}/{total_bytes}");
     let mut logged = None;
@@ -75,5 +75,18 @@ pub async fn load(model: &Model, device: Device, plan: Plan) -> Result<Engine> {
         Progress::Load { done, total } => loading.show_large(done, total),
         _ => {}
     };
-    Engine::load(model, device, plan, on_progress).await
+    let engine = Engine::load(model, device, plan, on_progress).await?;
+    if *engine.report() != planned {
+        announce(engine.report());
+    }
+    Ok(engine)
+}
+
+fn announce(report: &Report) {
+    output::status(report.summary());
+    report.notes.iter().for_each(output::note);
+    if !report.alternatives.is_empty() {
+        let options = Vec::from_iter(report.alternatives.iter().map(|each| each.options.as_str()));
+        output::note(format_args!("it is faster with nothing on the host:  {}", options.join("   |   ")));
+    }
 }

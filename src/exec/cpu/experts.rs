@@ -8,6 +8,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::Core;
+use super::linear::divide;
 use super::math::{activate, put_scaled};
 use super::memory::{Divided, Memory};
 use super::product::prefetch;
@@ -97,12 +98,12 @@ impl Core {
         let (across, out) = (inner.div_ceil(STRIP), Divided::new(hidden));
         pool.run(groups * across, |task, workspace| {
             let ((expert, group), first) = (routing.group(task / across), task % across * STRIP);
-            let (sums, start) = (workspace.as_chunks_mut().0, expert * inner);
+            let ((sums, room), start) = (divide(workspace), expert * inner);
             for (strip, rows) in strips(start + first..start + inner.min(first + STRIP)) {
                 if let Some(gate) = &op.gate {
-                    linear.gated_strip([gate, &op.up], op.activation, strip, group.clone(), sums);
+                    linear.gated_strip([gate, &op.up], op.activation, strip, group.clone(), (sums, room));
                 } else {
-                    linear.strip(&op.up, strip, group.clone(), sums);
+                    linear.strip(&op.up, strip, group.clone(), (sums, room));
                     activate(level, op.activation, sums[..group.len()].as_flattened_mut());
                 }
                 for (choice, sums) in group.clone().zip(&*sums) {
@@ -121,7 +122,7 @@ impl Core {
         }
         let (span, out) = (width.div_ceil(TASKS * pool.threads()).next_multiple_of(STRIP), Divided::new(out));
         pool.run(width.div_ceil(span), |task, workspace| {
-            let sums = workspace.as_chunks_mut().0;
+            let (sums, room) = divide(workspace);
             for (expert, group) in (0..groups).map(|index| routing.group(index)) {
                 let start = expert * width;
                 for (strip, rows) in strips(start + task * span..start + width.min((task + 1) * span)) {
@@ -129,7 +130,7 @@ impl Core {
                     with_simd!(level, simd => for choice in &choices[group.clone()] {
                         prefetch(simd, out.address(place(choice)), 4 * STRIP);
                     });
-                    linear.strip(&op.down, strip, group.clone(), sums);
+                    linear.strip(&op.down, strip, group.clone(), (sums, room));
                     with_simd!(level, _simd => for (choice, sums) in choices[group.clone()].iter().zip(&*sums) {
                         // SAFETY: one task has these columns of every token.
                         let out = unsafe { out.part(place(choice), rows.len()) };

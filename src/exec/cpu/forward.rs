@@ -1,5 +1,7 @@
 //! Takes a step through the graph's ops.
 
+use std::ops::Range;
+
 use super::attention::Layer;
 use super::rope::{place, tabulate};
 use super::{Context, Executor, resolve};
@@ -8,11 +10,11 @@ use crate::graph::{Index, Op};
 use crate::step::Step;
 
 impl Executor {
-    pub(super) fn forward(&mut self, step: &Step) -> Result<()> {
+    pub(super) fn forward(&mut self, step: &Step, ops: Range<usize>) -> Result<()> {
         let Self { graph, core, caches, states, registers, router, turns, interim, cells, .. } = self;
         let (graph, tokens, level) = (&*graph, step.tokens.len(), core.level);
         let mut tabulated = None;
-        for op in &graph.ops {
+        for op in &graph.ops[ops] {
             let (context, pool) = (Context { level, graph, weights: &core.weights, step }, &mut core.pool);
             match op {
                 &Op::Embed { table, index, scale, residual, output } => {

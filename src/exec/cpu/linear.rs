@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::input::Input;
-use super::load::{Loaded, Tiles};
+use super::load::Loaded;
 use super::math::{self, add};
 use super::memory::Divided;
 use super::pool::Pool;
 use super::product::{Strip, Sums, prefetch};
 use crate::graph::{Activation, Graph, Matrix, Then};
-use crate::plan::host::{STRIP, TASK_TOKENS, TOKEN_STEP};
+use crate::plan::host::{STRIP, SUMS, TASK_TOKENS, TOKEN_STEP};
 use crate::simd::{Level, with_simd};
 use crate::step::Role;
 
@@ -22,17 +22,23 @@ pub(super) struct Linear<'a> {
     pub input: &'a Input,
 }
 
+/// Divides a thread's workspace into two sets of sums, and room for a strip of weights.
+pub(super) fn divide(workspace: &mut [f32]) -> (&mut [Sums], &mut [u8]) {
+    let (sums, room) = workspace.split_at_mut(SUMS);
+    (sums.as_chunks_mut().0, bytemuck::cast_slice_mut(room))
+}
+
 impl Linear<'_> {
     /// Writes the products side by side to `out`.
     pub(super) fn plain(&self, pool: &mut Pool, matrices: &[Matrix], then: Then, out: &mut [f32]) {
-        let rows = |matrix| self.tiles(matrix).rows;
+        let rows = |matrix| self.rows(matrix);
         let out = self.output(out, matrices.iter().map(rows).sum(), then == Then::Add);
         let strips = matrices.iter().map(|matrix| rows(matrix).div_ceil(STRIP)).sum();
-        self.each_task(pool, strips, |mut strip, tokens, sums| {
+        self.each_task(pool, strips, |mut strip, tokens, (sums, room)| {
             let mut first = 0;
             for matrix in matrices {
                 let Some(later) = strip.checked_sub(rows(matrix).div_ceil(STRIP)) else {
-                    let done = self.strip(matrix, strip, tokens.clone(), sums);
+                    let done = self.strip(matrix, strip, tokens.clone(), (sums, room));
                     if let Then::Activate(activation) = then {
                         math::activate(self.level, activation, sums[..tokens.len()].as_flattened_mut());
                     }
@@ -44,10 +50,10 @@ impl Linear<'_> {
     }
 
     pub(super) fn gated(&self, pool: &mut Pool, [gate, up]: [&Matrix; 2], activation: Activation, out: &mut [f32]) {
-        let rows = self.tiles(gate).rows;
+        let rows = self.rows(gate);
         let out = self.output(out, rows, false);
-        self.each_task(pool, rows.div_ceil(STRIP), |strip, tokens, sums| {
-            let rows = self.gated_strip([gate, up], activation, strip, tokens.clone(), sums);
+        self.each_task(pool, rows.div_ceil(STRIP), |strip, tokens, (sums, room)| {
+            let rows = self.gated_strip([gate, up], activation, strip, tokens.clone(), (sums, room));
             out.put(self.level, rows, tokens, sums);
         });
     }
@@ -59,11 +65,11 @@ impl Linear<'_> {
         activation: Activation,
         index: usize,
         tokens: Range<usize>,
-        sums: &mut [Sums],
+        (sums, room): (&mut [Sums], &mut [u8]),
     ) -> Range<usize> {
         let (count, (ups, gates)) = (tokens.len(), sums.split_at_mut(TASK_TOKENS));
-        self.strip(gate, index, tokens.clone(), gates);
-        let rows = self.strip(up, index, tokens, ups);
+        self.strip(gate, index, tokens.clone(), (gates, room));
+        let rows = self.strip(up, index, tokens, (ups, room));
         math::gate(self.level, activation, gates[..count].as_flattened(), ups[..count].as_flattened_mut());
         rows
     }
@@ -77,25 +83,37 @@ impl Linear<'_> {
         Output { values: Divided::new(out), width, residual }
     }
 
-    fn tiles(&self, matrix: &Matrix) -> Tiles<'_> {
-        self.weights.matrix(self.graph, matrix.weight)
+    fn rows(&self, matrix: &Matrix) -> usize {
+        self.graph.weight(matrix.weight).tensor.rows
     }
 
-    /// Calls `work(strip, tokens, sums)` for every strip and every block of tokens.
-    fn each_task(&self, pool: &mut Pool, strips: usize, work: impl Fn(usize, Range<usize>, &mut [Sums]) + Sync) {
+    /// Calls `work(strip, tokens, workspace)` for every strip and every block of tokens.
+    fn each_task(
+        &self,
+        pool: &mut Pool,
+        strips: usize,
+        work: impl Fn(usize, Range<usize>, (&mut [Sums], &mut [u8])) + Sync,
+    ) {
         let tokens = self.input.tokens;
         let size = tokens.div_ceil(tokens.div_ceil(TASK_TOKENS)).next_multiple_of(TOKEN_STEP);
         pool.run(strips * tokens.div_ceil(size), |task, workspace| {
             let first = task / strips * size;
-            work(task % strips, first..tokens.min(first + size), workspace.as_chunks_mut().0);
+            work(task % strips, first..tokens.min(first + size), divide(workspace));
         });
     }
 
     /// Computes one strip with its scale and bias, and returns which of the matrix's rows it holds.
-    pub(super) fn strip(&self, matrix: &Matrix, index: usize, tokens: Range<usize>, sums: &mut [Sums]) -> Range<usize> {
-        let strip = Strip { matrix: self.tiles(matrix), index, input: self.input, tokens };
+    pub(super) fn strip(
+        &self,
+        matrix: &Matrix,
+        index: usize,
+        tokens: Range<usize>,
+        (sums, room): (&mut [Sums], &mut [u8]),
+    ) -> Range<usize> {
+        let strip =
+            Strip { matrix: self.weights.strip(self.graph, matrix.weight, index, room), input: self.input, tokens };
         with_simd!(self.level, simd => strip.multiply(simd, self.role, sums));
-        let rows = index * STRIP..strip.matrix.rows.min((index + 1) * STRIP);
+        let rows = index * STRIP..self.rows(matrix).min((index + 1) * STRIP);
         if let Some(scale) = matrix.scale {
             let scale = &self.weights.vector(self.graph, scale)[rows.clone()];
             for sums in &mut sums[..strip.tokens.len()] {

@@ -1,31 +1,36 @@
 //! Brings weights into the layout that the kernels read, and finds them there again.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::memory::Slab;
 use super::pool::Pool;
+use super::product::AHEAD;
 use crate::error::Result;
 use crate::graph::{Graph, Weight, WeightId};
 use crate::plan::host::{self, STRIP};
 use crate::quant::{self, Format, Tiling};
 use crate::simd::Level;
-use crate::weights::Weights;
+use crate::weights::{Kept, Weights};
 
 /// About how many bytes one task reads.
 const PIECE: usize = 1 << 20;
 
-/// A matrix in tiles of one row a lane.
+/// One strip of a matrix, in tiles of one row a lane.
 #[derive(Clone, Copy)]
 pub(super) struct Tiles<'a> {
     pub format: Format,
-    pub rows: usize,
     pub cols: usize,
     pub bytes: &'a [u8],
+    /// The distance, which may wrap, from these bytes to those that will be wanted soon.
+    pub ahead: usize,
 }
 
 /// Every weight of a graph.
 pub(super) struct Loaded {
     pub slab: Slab,
+    /// Beside a GPU, the matrices; the slab then has only vectors.
+    pub kept: Option<Arc<Kept>>,
     tiling: Tiling,
 }
 
@@ -44,11 +49,7 @@ impl Piece<'_> {
         let (format, cols) = (self.weight.format, self.weight.tensor.cols);
         self.outcome = weights.rows(self.weight, self.rows.clone()).await.map(|bytes| {
             let Some(tiling) = self.tiling else { return self.out[..bytes.len()].copy_from_slice(&bytes) };
-            let row_bytes = format.bytes(cols as u64) as usize;
-            let tiles = self.out.chunks_exact_mut(tiling.tile_bytes(format, cols));
-            for (rows, tile) in bytes.chunks(tiling.rows * row_bytes).zip(tiles) {
-                rows.chunks_exact(row_bytes).enumerate().for_each(|(lane, row)| tiling.place(format, row, lane, tile));
-            }
+            tile(tiling, (format, cols), bytes.chunks_exact(format.bytes(cols as u64) as usize), self.out);
         });
         weights.release(self.weight, self.rows.clone());
     }
@@ -61,7 +62,7 @@ impl Piece<'_> {
 
 impl Loaded {
     pub(super) fn new(level: Level, sizes: &[u64]) -> Result<Self> {
-        Ok(Self { slab: Slab::new(sizes)?, tiling: Tiling { rows: level.lanes(), unit: 4 } })
+        Ok(Self { slab: Slab::new(sizes)?, kept: None, tiling: Tiling { rows: level.lanes(), unit: 4 } })
     }
 
     /// Reads all the weights. `progress` is told how many of the files' bytes are done.
@@ -73,7 +74,8 @@ impl Loaded {
         progress: &mut dyn FnMut(u64),
     ) -> Result<()> {
         let mut pieces = Vec::new();
-        for ((weight, uses), out) in graph.weights.iter().zip(host::inputs_a_token(graph)).zip(self.slab.parts_mut()) {
+        let all = graph.weights.iter().zip(host::inputs_a_token(graph, None)).zip(self.slab.parts_mut());
+        for ((weight, uses), out) in all.filter(|(_, out)| !out.is_empty()) {
             let strip_bytes = out.len() / weight.tensor.rows.div_ceil(STRIP);
             let strips = PIECE.div_ceil(strip_bytes);
             for (first, out) in (0..).step_by(strips * STRIP).zip(out.chunks_mut(strips * strip_bytes)) {
@@ -97,13 +99,26 @@ impl Loaded {
         &self.slab.part(id.0)[..graph.weight(id).tensor.cols]
     }
 
-    pub(super) fn matrix(&self, graph: &Graph, id: WeightId) -> Tiles<'_> {
-        let Weight { tensor, format } = graph.weight(id);
-        Tiles { format: *format, rows: tensor.rows, cols: tensor.cols, bytes: self.slab.part(id.0) }
+    /// Strip `index` of a matrix. One that is kept in its file's layout is tiled into `room` first.
+    pub(super) fn strip<'a>(&'a self, graph: &Graph, id: WeightId, index: usize, room: &'a mut [u8]) -> Tiles<'a> {
+        let &Weight { ref tensor, format } = graph.weight(id);
+        let (cols, size) = (tensor.cols, STRIP / self.tiling.rows * self.tiling.tile_bytes(format, tensor.cols));
+        let Some(kept) = &self.kept else {
+            return Tiles { format, cols, bytes: &self.slab.part(id.0)[index * size..][..size], ahead: AHEAD };
+        };
+        // The next strip comes from memory while this one is multiplied.
+        let mut end = std::ptr::null();
+        let rows = kept.rows(id, index * STRIP..tensor.rows.min((index + 1) * STRIP));
+        tile(self.tiling, (format, cols), rows.inspect(|row| end = row.as_ptr_range().end), &mut room[..size]);
+        Tiles { format, cols, bytes: &room[..size], ahead: end.addr().wrapping_sub(room.as_ptr().addr()) }
     }
 
     /// Decodes one row of a matrix.
-    pub(super) fn row(&self, Tiles { format, cols, bytes, .. }: Tiles, row: usize, out: &mut [f32]) {
+    pub(super) fn row(&self, graph: &Graph, id: WeightId, row: usize, out: &mut [f32]) {
+        let (format, cols, bytes) = (graph.weight(id).format, out.len(), self.slab.part::<u8>(id.0));
+        if let Some(kept) = &self.kept {
+            return kept.rows(id, row..row + 1).for_each(|row| quant::decode(format, row, out));
+        }
         let (lanes, size) = (self.tiling.rows, format.block_bytes());
         let tile = &bytes[row / lanes * self.tiling.tile_bytes(format, cols)..];
         let mut block = [0; Format::MAX_BLOCK_BYTES];
@@ -112,6 +127,10 @@ impl Loaded {
             quant::decode(format, &block[..format.bytes(out.len() as u64) as usize], out);
         }
     }
+}
+
+fn tile<'a>(tiling: Tiling, (format, cols): (Format, usize), mut rows: impl Iterator<Item = &'a [u8]>, out: &mut [u8]) {
+    _ = out.chunks_exact_mut(tiling.tile_bytes(format, cols)).all(|tile| tiling.fill(format, &mut rows, tile));
 }
 
 #[cfg(not(target_family = "wasm"))]

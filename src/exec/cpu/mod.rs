@@ -26,6 +26,8 @@ mod tests;
 #[cfg(not(target_family = "wasm"))]
 mod threads;
 
+use std::ops::Range;
+
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use machine::{bandwidth, default_threads};
 
@@ -39,9 +41,10 @@ use self::registers::Registers;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Head, Matrix, Norm, Op, RopeStore, Then, ValueId, WeightId};
 use crate::plan::host::{Buffers, Sizes};
+use crate::plan::split::Split;
 use crate::simd::{Level, with_simd};
 use crate::step::{CELLS, Role, Scores, Step, Token, WIDTH};
-use crate::weights::Weights;
+use crate::weights::{Kept, Weights};
 
 /// A browser's module runs on the thread that calls it.
 #[cfg(target_family = "wasm")]
@@ -122,7 +125,22 @@ impl Executor {
         sizes: Sizes,
         progress: &mut dyn FnMut(u64),
     ) -> Result<Self> {
-        Self::load_for(Level::best(), graph, weights, sizes, progress).await
+        Self::load_for(Level::best(), graph, weights, sizes, None, progress).await
+    }
+
+    /// The same for the host's share of a graph. Also returns its matrices.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) async fn load_share(
+        (graph, split): (&Graph, &Split),
+        weights: &Weights,
+        sizes: Sizes,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(Self, std::sync::Arc<Kept>)> {
+        let mut executor = Self::load_for(Level::best(), graph, weights, sizes, Some(split), &mut |_| {}).await?;
+        let ids = Buffers::new(graph, sizes, Some(split)).kept.into_iter();
+        let kept = std::sync::Arc::new(Kept::load(graph, weights, ids, progress).await?);
+        executor.core.weights.kept = Some(kept.clone());
+        Ok((executor, kept))
     }
 
     async fn load_for(
@@ -130,9 +148,10 @@ impl Executor {
         graph: &Graph,
         weights: &Weights,
         sizes: Sizes,
+        split: Option<&Split>,
         progress: &mut dyn FnMut(u64),
     ) -> Result<Self> {
-        let buffers = Buffers::new(graph, sizes);
+        let buffers = Buffers::new(graph, sizes, split);
         let loaded = Loaded::new(level, &buffers.weights)?;
         let (mut caches, mut states) = (Slab::new(&buffers.caches)?, Slab::new(&buffers.states)?);
         let mut pool = Pool::new(sizes.threads, Memory::new(buffers.workspaces)?)?;
@@ -171,11 +190,28 @@ impl Executor {
 
     /// Runs a step to its end, draws included.
     pub(crate) fn run(&mut self, step: &Step) -> Result<()> {
+        self.run_ops(step, 0..self.graph.ops.len() + 1)
+    }
+
+    /// Runs some of the graph's ops. The head and the draws count as one more, after the others.
+    pub(crate) fn run_ops(&mut self, step: &Step, ops: Range<usize>) -> Result<()> {
         assert!(step.tokens.len() <= if step.role == Role::Decode { self.batch.min(WIDTH) } else { self.batch });
+        let head = self.graph.ops.len();
         if !step.tokens.is_empty() {
-            self.forward(step)?;
+            self.forward(step, ops.start..ops.end.min(head))?;
         }
-        self.draw(step)
+        if ops.end > head { self.draw(step) } else { Ok(()) }
+    }
+
+    /// Calls `work(task, room)` for so many tasks, on all threads.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn in_parallel(&mut self, tasks: usize, work: impl Fn(usize, &mut [u8]) + Sync) {
+        self.core.pool.run(tasks, |task, workspace| work(task, bytemuck::cast_slice_mut(workspace)));
+    }
+
+    /// The tokens that were last drawn.
+    pub(crate) fn cells(&self) -> [u32; CELLS] {
+        self.cells
     }
 
     /// The token that was last drawn into `cell`.
@@ -195,8 +231,13 @@ impl Executor {
         &self.registers.read(id).values[..tokens * self.graph.widths[id.0]]
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn value_mut(&mut self, id: ValueId, tokens: usize) -> &mut [f32] {
+        self.registers.write(id, tokens)
+    }
+
     /// Some rows of the value that the head reads.
-    pub(crate) fn hidden(&self, tokens: std::ops::Range<usize>) -> &[f32] {
+    pub(crate) fn hidden(&self, tokens: Range<usize>) -> &[f32] {
         let id = self.graph.head.input;
         &self.value(id, tokens.end)[tokens.start * self.graph.widths[id.0]..]
     }
@@ -207,7 +248,8 @@ impl Executor {
         let large = [&weights.slab.memory, &self.caches.memory, &pool.workspaces, &input.floats, &input.quantized];
         let small = [&self.turns, &self.interim, &self.logits, &self.candidates];
         let mixers = [&self.states.memory, &self.router.choices, &self.router.ends];
-        large.into_iter().chain(small).chain(mixers).chain(&self.registers.buffers).map(Memory::bytes).sum()
+        let all = large.into_iter().chain(small).chain(mixers).chain(&self.registers.buffers);
+        all.map(Memory::bytes).chain(weights.kept.as_deref().map(Kept::bytes)).sum()
     }
 
     /// Computes the logits of tokens `row(0..count)`. They always take the decode kernels.

@@ -31,7 +31,6 @@ type FloatPanel<S> = [[Floats<S>; TILES]; CHUNK];
 /// One task.
 pub(super) struct Strip<'a> {
     pub matrix: Tiles<'a>,
-    pub index: usize,
     pub input: &'a Input,
     pub tokens: Range<usize>,
 }
@@ -51,7 +50,7 @@ impl Strip<'_> {
     fn tile<S: Simd>(&self, format: Format, row: usize) -> &[u8] {
         let Tiles { cols, bytes, .. } = self.matrix;
         let row_bytes = cols.div_ceil(format.spec().block) * format.block_bytes();
-        &bytes[(self.index * STRIP + row) * row_bytes..][..S::LANES * row_bytes]
+        &bytes[row * row_bytes..][..S::LANES * row_bytes]
     }
 
     fn stream<S: Simd>(&self, simd: S, sums: &mut [Sums]) {
@@ -92,6 +91,7 @@ impl Strip<'_> {
     #[inline(always)]
     fn stream_integers<S: Simd, D: IntegerDecoder>(&self, simd: S, sums: &mut [Sums]) {
         let (size, halves) = const { (chunk_bytes::<S>(D::FORMAT) / GROUPS, has_halves(D::FORMAT)) };
+        let ahead = self.matrix.ahead;
         self.each_chunk(
             simd,
             (D::FORMAT, self.input.quantized.view()),
@@ -103,7 +103,7 @@ impl Strip<'_> {
                     chunk,
                     #[inline(always)]
                     |g, group| {
-                        prefetch(simd, chunk.as_ptr().wrapping_add(AHEAD + g * size), size);
+                        prefetch(simd, chunk.as_ptr().wrapping_add(ahead).wrapping_add(g * size), size);
                         for (input, sum) in input.iter().zip(&mut *sums) {
                             add_group(
                                 simd,
@@ -122,7 +122,7 @@ impl Strip<'_> {
     #[inline(always)]
     fn stream_floats<S: Simd, D: FloatDecoder>(&self, simd: S, sums: &mut [Sums]) {
         let (fields, size) = const { (D::FORMAT.spec().fields, S::LANES * D::FORMAT.block_bytes()) };
-        let input = self.input.floats.view::<[[f32; GROUP]; GROUPS]>();
+        let (input, ahead) = (self.input.floats.view::<[[f32; GROUP]; GROUPS]>(), self.matrix.ahead);
         self.each_chunk(
             simd,
             (D::FORMAT, input),
@@ -130,7 +130,7 @@ impl Strip<'_> {
             #[inline(always)]
             |chunk, input, sums| {
                 for (g, bytes) in (0..GROUPS).zip(chunk.chunks_exact(size)) {
-                    prefetch(simd, bytes.as_ptr().wrapping_add(AHEAD), size);
+                    prefetch(simd, bytes.as_ptr().wrapping_add(ahead), size);
                     for (input, sum) in input.iter().zip(&mut *sums) {
                         let mut pair = [Floats::splat(simd, 0.0); 2];
                         for p in 0..GROUP / 2 {

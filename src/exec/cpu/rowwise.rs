@@ -27,10 +27,10 @@ impl Context<'_> {
         (scale, residual): (f32, bool),
         out: &mut [f32],
     ) {
-        let table = self.weights.matrix(self.graph, table);
+        let cols = self.graph.weight(table).tensor.cols;
         self.each_row(pool, out, |token, out, workspace| {
-            let row = &mut workspace[..table.cols];
-            self.weights.row(table, index(token), row);
+            let row = &mut workspace[..cols];
+            self.weights.row(self.graph, table, index(token), row);
             put_scaled(out, row, scale, residual);
         });
     }

@@ -3,7 +3,7 @@
 use crate::profile::{Kind, Profile};
 
 /// One GPU, through one API.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Adapter(pub(super) wgpu::Adapter);
 
 /// What only the native APIs tell.
@@ -51,6 +51,7 @@ impl Adapter {
             workgroup_memory: limits.max_compute_workgroup_storage_size,
             subgroups: self.0.features().contains(wgpu::Features::SUBGROUP),
             integer_dot: facts.integer_dot,
+            ..Profile::default()
         }
     }
 

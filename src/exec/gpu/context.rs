@@ -1,6 +1,6 @@
 //! An open wgpu device, whose every failure comes back as an [`Error`].
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use futures_channel::oneshot;
 
@@ -13,7 +13,13 @@ pub(super) struct Context {
     pub queue: wgpu::Queue,
     name: String,
     /// The first thing that went wrong. wgpu would panic for want of a handler.
-    failure: Arc<Mutex<Option<String>>>,
+    pub failure: Arc<OnceLock<Failure>>,
+}
+
+pub(super) struct Failure {
+    cause: String,
+    /// Whether a lack of memory can explain it. Drivers also show that by losing the device, or by dropping work.
+    pub may_be_memory: bool,
 }
 
 /// A buffer on its way to being mapped.
@@ -67,31 +73,31 @@ impl Context {
             Error::Device(format!("cannot open {name}: {cause}\n  update its driver, or choose another with --device"))
         })?;
 
-        let failure = Arc::new(Mutex::new(None));
-        let record = {
-            let failure = Arc::clone(&failure);
-            move |message: String| _ = failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(message)
-        };
-        let on_error = record.clone();
-        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| on_error(error.to_string())));
-        device.set_device_lost_callback(move |_, message| record(format!("the device was lost: {message}")));
+        let failure = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (Arc::clone(&failure), Arc::clone(&failure));
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
+            let may_be_memory = matches!(error, wgpu::Error::OutOfMemory { .. });
+            _ = on_error.set(Failure { cause: error.to_string(), may_be_memory });
+        }));
+        device.set_device_lost_callback(move |_, message| {
+            _ = on_loss.set(Failure { cause: format!("the device was lost: {message}"), may_be_memory: true });
+        });
         Ok(Self { device, queue, name, failure })
     }
 
     /// Records a failure, after which the device is not trusted again, and returns the first that there was.
     pub(super) fn error(&self, cause: impl std::fmt::Display) -> Error {
-        let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
+        let failure = self.failure.get_or_init(|| Failure { cause: cause.to_string(), may_be_memory: true });
         Error::Device(format!(
             "{} failed: {}\n  close other programs that use it, or try a lower --memory, --portable or --device cpu",
             self.name,
-            failure.get_or_insert_with(|| cause.to_string()).trim_end()
+            failure.cause.trim_end()
         ))
     }
 
     /// An error if anything has gone wrong so far.
     pub(super) fn check(&self) -> Result<()> {
-        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        failure.map_or(Ok(()), |cause| Err(self.error(cause)))
+        self.failure.get().map_or(Ok(()), |failure| Err(self.error(&failure.cause)))
     }
 
     /// Waits for a mapping, if one is under way. Dropping this future loses nothing.

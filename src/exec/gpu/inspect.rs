@@ -1,7 +1,6 @@
 //! Looks inside the GPU executor, for `doctor`, `bench` and the tests. Nothing here is on a request's path.
 
 use super::context::Context;
-use super::upload::Uploader;
 use super::{Adapter, Executor};
 use crate::error::Result;
 use crate::plan::pieces;
@@ -50,22 +49,16 @@ impl Executor {
     /// Fills scratch and cache with bits that are NaN as f32 and as f16, which betray any stray read or write.
     pub(crate) async fn poison(&mut self) -> Result<()> {
         let buffers = self.layout.buffers.clone();
-        let mut uploader = Uploader::new(self);
-        let bytes = vec![0xff; uploader.capacity()];
+        let bytes = vec![0xff; self.ring_bytes()];
         for (buffer, planned) in buffers.iter().enumerate() {
             if matches!(planned.purpose, Purpose::Cache | Purpose::State | Purpose::Scratch) {
                 for range in pieces(0..planned.size as usize, bytes.len()) {
-                    uploader
-                        .write(
-                            Slice { buffer, offset: 0, size: planned.size },
-                            range.start as u64,
-                            &bytes[..range.len()],
-                        )
-                        .await?;
+                    let slice = Slice { buffer, offset: range.start as u64, size: range.len() as u64 };
+                    self.write(slice, &bytes[..range.len()]).await?;
                 }
             }
         }
-        uploader.finish().await
+        self.prove().await
     }
 
     /// The whole buffer that holds the value that the head reads.
@@ -86,7 +79,7 @@ impl Executor {
 
     async fn contents(&mut self, slice: Slice) -> Result<Vec<f32>> {
         let mut all = Vec::new();
-        self.read_all(slice, &mut all).await?;
+        self.read_all(slice, |_, values| all.extend(values)).await?;
         Ok(all)
     }
 

@@ -5,19 +5,27 @@ mod context;
 mod inspect;
 mod native;
 mod resources;
+mod ring;
+#[cfg(not(target_family = "wasm"))]
+mod share;
 #[cfg(test)]
 mod tests;
 mod upload;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub(crate) use adapter::Adapter;
 use bytemuck::Zeroable;
 pub(crate) use inspect::bandwidth;
 pub use inspect::{Allocations, KernelTime};
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use share::{Part, Task};
 
 use self::context::{Context, Mapping};
 use self::resources::Resources;
+use self::ring::Ring;
+use super::Refusal;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::kernel::{NOT_FINITE, Results, Target, write_batch};
@@ -46,6 +54,9 @@ pub(crate) struct Executor {
     resources: Resources,
     layout: Layout,
     frames: Vec<Frame>,
+    ring: Ring,
+    /// The role of the last step.
+    role: Role,
     /// Steps submitted and collected so far; each takes the next frame.
     submitted: usize,
     collected: usize,
@@ -59,25 +70,48 @@ pub(crate) struct Executor {
     rows: Step,
     /// Those of the step that was collected last.
     pub(crate) scores: [Scores; WIDTH],
+    #[cfg(not(target_family = "wasm"))]
+    owed: share::Owed,
 }
 
 impl Executor {
-    /// Allocates, compiles and tries everything, and only then uploads the weights.
+    /// [`Self::prepare`] and [`Self::fill`] in one.
     pub(crate) async fn load(
         adapter: &Adapter,
         profile: &Profile,
         layout: Layout,
-        (graph, weights): (&Graph, &Weights),
+        model: (&Graph, &Weights),
         progress: &mut impl FnMut(u64),
     ) -> Result<Self> {
-        let mut executor = Self::allocate(Context::open(adapter, profile).await?, profile, layout).await?;
-        let contents = std::mem::take(&mut executor.layout.contents);
-        let (matrices, small): (Vec<_>, _) =
-            contents.into_iter().partition(|each| matches!(each.1, Content::Tiles { .. }));
-        executor.upload(&small, (graph, weights), &mut |_| {}).await?;
-        executor.warm_up().await?;
-        executor.upload(&matrices, (graph, weights), progress).await?;
+        let mut executor = Self::prepare(adapter, profile, layout, model).await.map_err(|refusal| refusal.error)?;
+        executor.fill(model, progress).await?;
         Ok(executor)
+    }
+
+    /// Allocates, compiles and tries everything, but uploads no matrix. What fails here has cost little.
+    pub(super) async fn prepare(
+        adapter: &Adapter,
+        profile: &Profile,
+        mut layout: Layout,
+        model: (&Graph, &Weights),
+    ) -> Result<Self, Refusal> {
+        let context = Context::open(adapter, profile).await?;
+        let failure = Arc::clone(&context.failure);
+        let small = Vec::from_iter(layout.contents.extract_if(.., |each| !matches!(each.1, Content::Tiles { .. })));
+        let trial = async {
+            let mut executor = Self::allocate(context, profile, layout).await?;
+            executor.upload(&small, model, &mut |_| {}).await?;
+            executor.warm_up().await?;
+            Ok(executor)
+        };
+        let is_full = || failure.get().is_some_and(|failure| failure.may_be_memory);
+        trial.await.map_err(|error| Refusal { error, full: is_full().then_some(0) })
+    }
+
+    /// Uploads the matrices. `progress` hears of the bytes done.
+    pub(super) async fn fill(&mut self, model: (&Graph, &Weights), progress: &mut impl FnMut(u64)) -> Result<()> {
+        let matrices = std::mem::take(&mut self.layout.contents);
+        self.upload(&matrices, model, progress).await
     }
 
     /// Creates and touches every buffer: drivers commit memory, and wgpu zeroes it, only at first use.
@@ -94,11 +128,15 @@ impl Executor {
             words: Vec::with_capacity(layout.staging.batch.size as usize / 4),
             rows: Step::default(),
             scores: Default::default(),
+            #[cfg(not(target_family = "wasm"))]
+            owed: share::Owed::default(),
+            ring: Ring::new(&layout.staging),
+            role: Role::Decode,
             layout,
         };
         let mut encoder = executor.encoder();
         for (buffer, planned) in executor.resources.buffers.iter().zip(&executor.layout.buffers) {
-            if matches!(planned.purpose, Purpose::Weights | Purpose::Cache | Purpose::State | Purpose::Scratch) {
+            if !matches!(planned.purpose, Purpose::Upload | Purpose::Readback | Purpose::Exchange) {
                 encoder.clear_buffer(buffer, 0, None);
             }
         }
@@ -125,7 +163,8 @@ impl Executor {
 
     /// Steps that can be submitted before the oldest must be collected.
     pub(crate) fn depth(&self) -> usize {
-        self.frames.len()
+        // One long step behind the one that runs keeps the device busy, and is all that a cancellation waits for.
+        if self.role == Role::Prefill { 2 } else { self.frames.len() }
     }
 
     /// Steps that have been submitted and not collected.
@@ -134,16 +173,18 @@ impl Executor {
     }
 
     pub(crate) fn submit(&mut self, step: &Step) -> Result<()> {
-        let cells = step.draws.iter().fold(0, |cells, draw| cells | 1 << draw.cell);
-        self.launch(step, self.programs(step), cells, None).map(drop)
+        self.role = step.role;
+        self.launch(step, self.programs(step), cells_of(step), None)
     }
 
     /// The dispatches of a step.
     fn programs(&self, step: &Step) -> impl Iterator<Item = usize> + use<> {
-        let program =
-            |stage: Stage, count: usize| if count == 0 { Range::default() } else { self.layout.program(stage, count) };
-        let (tokens, draws) = (step.tokens.len(), step.draws.len());
-        program(Stage::Body(step.role), tokens).chain(program(Stage::Head, draws)).chain(program(Stage::Sample, draws))
+        self.layout.program(Stage::Body(step.role), step.tokens.len()).chain(self.draws(step.draws.len()))
+    }
+
+    /// Those of them that make so many draws.
+    fn draws(&self, count: usize) -> impl Iterator<Item = usize> + use<> {
+        self.layout.program(Stage::Head, count).chain(self.layout.program(Stage::Sample, count))
     }
 
     /// Waits for the oldest step in flight, has it prove that it ran, and returns the cells.
@@ -194,25 +235,31 @@ impl Executor {
     /// Appends some rows of the value that the head reads.
     pub(crate) async fn hidden(&mut self, tokens: Range<usize>, out: &mut Vec<f32>) -> Result<()> {
         let (slice, row) = self.layout.hidden;
-        self.read_all(Slice { offset: tokens.start as u64 * row, size: tokens.len() as u64 * row, ..slice }, out).await
+        let rows = Slice { offset: tokens.start as u64 * row, size: tokens.len() as u64 * row, ..slice };
+        self.read_all(rows, |_, values| out.extend(values)).await
     }
 
-    async fn read_all(&mut self, slice: Slice, out: &mut Vec<f32>) -> Result<()> {
+    /// Shows `look` a slice in pieces, each with the index of its first element.
+    async fn read_all(&mut self, slice: Slice, mut look: impl FnMut(usize, &[f32])) -> Result<()> {
         for range in pieces(0..slice.size as usize, self.layout.staging.readback.size as usize) {
             let piece = Slice { offset: slice.offset + range.start as u64, size: range.len() as u64, ..slice };
-            self.read(piece, |values| out.extend(values)).await?;
+            self.read(piece, |values| look(range.start / 4, values)).await?;
         }
         Ok(())
     }
 
     /// Shows `look` a slice that is no larger than the readback buffer. No step may be in flight.
     async fn read(&mut self, slice: Slice, look: impl FnOnce(&[f32])) -> Result<()> {
-        let readback = self.layout.staging.readback;
-        let index = self.launch(&Step::default(), std::iter::empty(), 0, Some(slice))?;
+        self.launch(&Step::default(), std::iter::empty(), 0, Some(slice))?;
         self.collect().await?;
-        let buffer = self.resources.buffer(readback);
-        self.context.finish(&mut Some(Mapping::start(buffer, wgpu::MapMode::Read, &index))).await?;
-        look(bytemuck::cast_slice(&buffer.get_mapped_range(..slice.size).map_err(|cause| self.context.error(cause))?));
+        self.look_back(slice.size, look).await
+    }
+
+    /// Shows `look` the start of the readback buffer. No step may be in flight.
+    async fn look_back(&mut self, size: u64, look: impl FnOnce(&[f32])) -> Result<()> {
+        let buffer = self.resources.buffer(self.layout.staging.readback);
+        self.context.finish(&mut Some(Mapping::start(buffer, wgpu::MapMode::Read, &None))).await?;
+        look(bytemuck::cast_slice(&buffer.get_mapped_range(..size).map_err(|cause| self.context.error(cause))?));
         buffer.unmap();
         Ok(())
     }
@@ -235,10 +282,17 @@ impl Executor {
         dispatches: impl Iterator<Item = usize>,
         cells: u32,
         wanted: Option<Slice>,
-    ) -> Result<Option<wgpu::SubmissionIndex>> {
+    ) -> Result<()> {
+        let encoder = self.begin(step)?;
+        let encoder = self.encode(encoder, dispatches, &Extent::of(step))?;
+        self.end(encoder, cells, wanted.into_iter());
+        Ok(())
+    }
+
+    /// Starts a step's commands, with the copy of its batch.
+    fn begin(&mut self, step: &Step) -> Result<wgpu::CommandEncoder> {
         self.context.check()?;
-        let (frame, extent) = (self.submitted % self.frames.len(), Extent::of(step));
-        let (upload, readback) = self.layout.staging.frames[frame];
+        let (upload, _) = self.layout.staging.frames[self.submitted % self.frames.len()];
         write_batch(step, self.next_serial(), &mut self.words);
         self.context.fill(self.resources.buffer(upload), 0, bytemuck::cast_slice(&self.words))?;
         self.resources.buffer(upload).unmap();
@@ -248,7 +302,17 @@ impl Executor {
             Slice { size: 4 * self.words.len() as u64, ..upload },
             self.layout.staging.batch,
         );
+        Ok(encoder)
+    }
 
+    /// Adds what waits in the ring, and dispatches. Long work is cut into submissions; the last is returned unsent.
+    fn encode(
+        &mut self,
+        mut encoder: wgpu::CommandEncoder,
+        dispatches: impl Iterator<Item = usize>,
+        extent: &Extent,
+    ) -> Result<wgpu::CommandEncoder> {
+        self.unload(&mut encoder)?;
         let mut dispatches = dispatches.peekable();
         let mut allowance = if self.submitted == self.collected { HEAD_START } else { usize::MAX };
         loop {
@@ -256,26 +320,32 @@ impl Executor {
             let mut work = 0;
             while let Some(index) = dispatches.next_if(|_| work < self.submission_work && allowance > 0) {
                 let dispatch = &self.layout.dispatches[index];
-                if dispatch.is_needed(&extent) {
-                    self.resources.dispatch(&mut pass, &self.layout, index, &extent);
+                if dispatch.is_needed(extent) {
+                    self.resources.dispatch(&mut pass, &self.layout, index, extent);
                     // Reading a byte takes about as long as 16 multiply-adds.
-                    let (products, bytes) = dispatch.work(&extent);
+                    let (products, bytes) = dispatch.work(extent);
                     work += products.max(16 * bytes);
                     allowance -= 1;
                 }
             }
-            self.resources.dispatch(&mut pass, &self.layout, 0, &extent);
+            self.resources.dispatch(&mut pass, &self.layout, 0, extent);
             drop(pass);
             if dispatches.peek().is_none() {
-                break;
+                return Ok(encoder);
             }
             let full = std::mem::replace(&mut encoder, self.encoder());
             self.send(full);
             allowance = usize::MAX;
         }
+    }
 
-        if let Some(slice) = wanted {
-            self.resources.copy(&mut encoder, slice, self.layout.staging.readback);
+    /// Submits a step's last commands, with the copies of its results and of all that is `wanted` to the host.
+    fn end(&mut self, mut encoder: wgpu::CommandEncoder, cells: u32, wanted: impl Iterator<Item = Slice>) {
+        let frame = self.submitted % self.frames.len();
+        let ((upload, readback), mut place) = (self.layout.staging.frames[frame], self.layout.staging.readback);
+        for slice in wanted {
+            self.resources.copy(&mut encoder, slice, place);
+            place.offset += slice.size;
         }
         self.resources.copy(&mut encoder, self.layout.staging.results, readback);
         let index = self.send(encoder);
@@ -286,7 +356,6 @@ impl Executor {
             cells,
         };
         self.submitted += 1;
-        Ok(index)
     }
 
     fn next_serial(&mut self) -> u32 {
@@ -309,6 +378,13 @@ impl Executor {
         self.proof = self.proof.wrapping_add(self.serial);
         #[cfg(test)]
         let encoder = if tests::drops_this_submission() { self.encoder() } else { encoder };
-        self.context.queue.submit([encoder.finish()])
+        let index = self.context.queue.submit([encoder.finish()]);
+        self.turn_ring(&index);
+        index
     }
+}
+
+/// The cells that a step draws into, as bits.
+fn cells_of(step: &Step) -> u32 {
+    step.draws.iter().fold(0, |cells, draw| cells | 1 << draw.cell)
 }

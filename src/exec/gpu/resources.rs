@@ -20,8 +20,8 @@ pub(super) struct Resources {
 impl Resources {
     pub(super) fn create(context: &Context, layout: &Layout) -> Result<Self> {
         let device = &context.device;
-        let buffers: Vec<_> = layout.buffers.iter().map(|buffer| create_buffer(device, buffer)).collect();
-        context.check()?;
+        let buffers: Vec<_> =
+            layout.buffers.iter().map(|buffer| create_buffer(context, buffer)).collect::<Result<_>>()?;
 
         // A kernel binds the same things in every dispatch.
         let mut bindings = vec![&[][..]; layout.kernels.len()];
@@ -59,16 +59,20 @@ impl Resources {
     }
 }
 
-fn create_buffer(device: &wgpu::Device, buffer: &Buffer) -> wgpu::Buffer {
+fn create_buffer(context: &Context, buffer: &Buffer) -> Result<wgpu::Buffer> {
+    #[cfg(test)]
+    super::tests::allocate(context, buffer.size)?;
     let usage = match buffer.purpose {
-        Purpose::Weights => Usage::STORAGE | Usage::UNIFORM | Usage::COPY_DST,
+        Purpose::Weights | Purpose::Window => Usage::STORAGE | Usage::UNIFORM | Usage::COPY_DST,
         Purpose::Cache | Purpose::State | Purpose::Scratch => Usage::STORAGE | Usage::COPY_DST | Usage::COPY_SRC,
         Purpose::Exchange => Usage::STORAGE | Usage::COPY_DST | Usage::COPY_SRC | Usage::QUERY_RESOLVE,
         Purpose::Upload => Usage::MAP_WRITE | Usage::COPY_SRC,
         Purpose::Readback => Usage::MAP_READ | Usage::COPY_DST,
     };
     let (label, mapped_at_creation) = (Some(buffer.label.as_str()), buffer.purpose == Purpose::Upload);
-    device.create_buffer(&wgpu::BufferDescriptor { label, size: buffer.size, usage, mapped_at_creation })
+    let descriptor = wgpu::BufferDescriptor { label, size: buffer.size, usage, mapped_at_creation };
+    let created = context.device.create_buffer(&descriptor);
+    context.check().map(|()| created)
 }
 
 fn compile(

@@ -88,7 +88,7 @@ impl Lowering<'_> {
 
     pub(super) fn decode(&mut self, op: &Attention) {
         let (layer, splits, scratch) =
-            (self.layer(op.cache, op.qkv), self.placed.splits[op.cache.0], &self.placed.scratch);
+            (self.layer(op.cache, op.qkv), self.placed.scratch.splits[op.cache.0], &self.placed.scratch);
         let heads = layer.heads;
         for pool in &self.placed.pools[op.cache.0] {
             let kernel = self.target.attention_decode(layer, op, splits);
@@ -117,7 +117,7 @@ impl Lowering<'_> {
                 let rows = Count::LongestRun(layer.heads.heads / layer.heads.kv_heads);
                 let grid = [Axis(rows, 4 * kernel.constant("TEAMS")), fixed(pool.heads.len(), 1), EACH_RUN];
                 let part = pool_part(pool, keys, op.scale);
-                self.attend(op, pool, (kernel, part, grid), self.placed.values[op.output.0]);
+                self.attend(op, pool, (kernel, part, grid), self.placed.scratch.values[op.output.0]);
             }
         }
     }

@@ -13,26 +13,34 @@ use super::place::{Placed, Placement};
 use super::program::Access::{Read, Uniform, Update, Write};
 use super::program::{Access, Axis, Binding, Cost, Count, Dispatch, Layout, Program, Stage};
 use super::shard::Shard;
+use super::split::{Split, Tour};
 use crate::graph::{Graph, Index, Op, ValueId, WeightId};
 use crate::kernel::{Kernel, Part, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
 use crate::quant::GROUP;
 use crate::step::Role;
 
-pub(super) fn lower(graph: &Graph, memory: Memory, target: Target, placed: &Placement) -> Layout {
-    let mut lowering = Lowering { graph, target, placed, memory, layout: Layout::default(), known: HashMap::new() };
+pub(super) fn lower(graph: &Graph, memory: Memory, target: Target, placed: &Placement, split: &Split) -> Layout {
+    let (layout, known, starts) = Default::default();
+    let mut lowering = Lowering { graph, target, placed, memory, layout, known, starts };
     lowering.stamp();
 
     let (batch, width, generates) = (placed.sizes.batch, placed.sizes.width, graph.is_causal());
     let widths = || (0..=width.next_power_of_two().ilog2()).map(|power| 1 << power).filter(|_| generates);
     for tokens in widths() {
-        lowering.program(Stage::Body(Role::Decode), tokens.min(width), |this| this.body(Form::Matvec(tokens)));
+        lowering.program(Stage::Body(Role::Decode), tokens.min(width), |this| {
+            this.body(&split.resident, Form::Matvec(tokens))
+        });
     }
     let narrow = target.narrow_tokens().min(batch);
-    lowering.program(Stage::Body(Role::Prefill), narrow, |this| this.body(Form::Matmul(narrow)));
-    if narrow < batch {
-        lowering.program(Stage::Body(Role::Prefill), batch, |this| this.body(Form::Matmul(batch)));
+    lowering.program(Stage::Body(Role::Prefill), narrow, |this| this.body(&split.resident, Form::Matmul(narrow)));
+    let streamed = split.streamed.as_ref().filter(|_| split.threshold <= batch);
+    if narrow < if streamed.is_some() { split.threshold - 1 } else { batch } {
+        lowering.program(Stage::Body(Role::Prefill), batch, |this| this.body(&split.resident, Form::Matmul(batch)));
     }
-    if generates {
+    if let Some(tour) = streamed {
+        lowering.program(Stage::Streamed, batch, |this| this.body(tour, Form::Matmul(batch)));
+    }
+    if generates && !placed.head.is_empty() {
         for rows in widths().filter(|&rows| rows < placed.logit_rows).chain([placed.logit_rows]) {
             lowering.program(Stage::Head, rows, |this| this.head(rows));
         }
@@ -43,8 +51,10 @@ pub(super) fn lower(graph: &Graph, memory: Memory, target: Target, placed: &Plac
     Layout {
         buffers: memory.buffers,
         contents: memory.contents,
+        fills: memory.fills,
+        values: placed.scratch.values.clone(),
         staging: placed.staging.clone(),
-        hidden: (placed.values[graph.head.input.0], 4 * graph.widths[graph.head.input.0] as u64),
+        hidden: (placed.scratch.values[graph.head.input.0], 4 * graph.widths[graph.head.input.0] as u64),
         logits: placed.logits.clone(),
         logit_rows: placed.logit_rows,
         ..layout
@@ -71,6 +81,8 @@ struct Lowering<'a> {
     memory: Memory,
     layout: Layout,
     known: HashMap<Kernel, usize>,
+    /// The first dispatch of each op so far, in the program that is being written.
+    starts: Vec<usize>,
 }
 
 fn fixed(count: usize, tile: usize) -> Axis {
@@ -89,7 +101,8 @@ impl Lowering<'_> {
     fn program(&mut self, stage: Stage, limit: usize, fill: impl FnOnce(&mut Self)) {
         let start = self.layout.dispatches.len();
         fill(self);
-        self.layout.programs.push(Program { stage, limit, dispatches: start..self.layout.dispatches.len() });
+        let starts = self.starts.drain(..).map(|each| each - start).collect();
+        self.layout.programs.push(Program { stage, limit, dispatches: start..self.layout.dispatches.len(), starts });
     }
 
     /// Adds a dispatch, with the two bindings that all kernels have, and returns its cost to be filled in.
@@ -101,11 +114,12 @@ impl Lowering<'_> {
         });
         let common = [Binding(0, Uniform, self.memory.part(part)), Binding(1, Read, self.placed.staging.batch)];
         let bindings = common.into_iter().chain(own.iter().flatten().copied()).collect();
-        &mut self.layout.dispatches.push_mut(Dispatch { kernel, part, bindings, grid, cost: Cost::default() }).cost
+        let dispatch = Dispatch { kernel, part, bindings, grid, cost: Cost::default(), fill: None };
+        &mut self.layout.dispatches.push_mut(dispatch).cost
     }
 
     fn value(&self, at: u32, access: Access, value: ValueId) -> Option<Binding> {
-        Some(Binding(at, access, self.placed.values[value.0]))
+        Some(Binding(at, access, self.placed.scratch.values[value.0]))
     }
 
     fn vector(&self, at: u32, weight: impl Into<Option<WeightId>>) -> Option<Binding> {
@@ -120,10 +134,12 @@ impl Lowering<'_> {
         self.emit(Target::stamp(), Part::default(), &[self.results()], [Axis::ONE; 3]);
     }
 
-    fn body(&mut self, form: Form) {
+    fn body(&mut self, tour: &Tour, form: Form) {
         let (graph, placed) = (self.graph, self.placed);
-        for (op, kept) in graph.ops.iter().zip(&placed.ops) {
+        for (at, (op, kept)) in graph.ops.iter().zip(&placed.ops).enumerate() {
+            self.starts.push(self.layout.dispatches.len());
             match (op, kept) {
+                _ if tour.sites[at] != placed.site => {}
                 (&Op::Embed { index, scale, residual, output, .. }, Placed::Table(shards)) => {
                     shards.iter().for_each(|shard| self.embed(shard, (index, scale, residual), output));
                 }
@@ -131,10 +147,16 @@ impl Lowering<'_> {
                     &(Op::Linear { input, norm, output, .. } | Op::GatedLinear { input, norm, output, .. }),
                     Placed::Product(shards),
                 ) => {
-                    let ends = Ends::new(placed.values[input.0], placed.values[output.0], graph.widths[output.0]);
-                    self.product(shards, norm, form, ends);
+                    let ends = Ends::new(
+                        placed.scratch.values[input.0],
+                        placed.scratch.values[output.0],
+                        graph.widths[output.0],
+                    );
+                    self.product(shards, norm, form, ends, &mut None);
                 }
-                (Op::Experts(op), Placed::Experts { up, down }) => self.experts(op, up, down, form),
+                (Op::Experts(op), Placed::Experts { up, down }) => {
+                    self.experts(op, [up, down], placed.scratch.workshops[&at], form);
+                }
                 (Op::RopeStore(op), Placed::Turns(turns)) => self.rope_store(op, *turns),
                 (Op::Attention(op), _) if form.role() == Role::Decode => self.decode(op),
                 (Op::Attention(op), _) => self.prefill(op),
@@ -145,6 +167,7 @@ impl Lowering<'_> {
                 _ => unreachable!("every op is placed by its kind"),
             }
         }
+        self.starts.push(self.layout.dispatches.len());
     }
 
     fn embed(&mut self, shard: &Shard, (index, scale, residual): (Index, f32, bool), output: ValueId) {

@@ -3,9 +3,9 @@
 use super::{EACH_TOKEN, Form, Lowering, fixed, onto};
 use crate::graph::{Experts, Norm};
 use crate::kernel::{Finish, Inputs, Linear, Part, Target};
-use crate::plan::place::Product;
 use crate::plan::program::Access::{Read, Write};
-use crate::plan::program::{Axis, Binding, Cost, Count, Slice};
+use crate::plan::program::{Axis, Binding, Cost, Count, Extent, Slice};
+use crate::plan::scratch::Workshop;
 use crate::plan::shard::Shard;
 
 /// Where a product is read from and written to.
@@ -19,25 +19,37 @@ pub(super) struct Ends {
     inputs: Inputs,
     /// With experts: the routes for a matvec, or their tiles for a matmul.
     routing: Option<Slice>,
+    /// For the experts' matmul: the first of the shard's tiles to work on and the most, and the hidden rows in the ring.
+    tiles: (usize, usize),
+    ring: usize,
 }
 
 impl Ends {
     pub(super) fn new(input: Slice, output: Slice, stride: usize) -> Self {
-        Self { input, output, first: 0, stride, inputs: Inputs::Tokens, routing: None }
+        Self { input, output, first: 0, stride, inputs: Inputs::Tokens, routing: None, tiles: (0, usize::MAX), ring: 0 }
     }
 }
 
 impl Lowering<'_> {
-    pub(super) fn product(&mut self, shards: &Product, norm: Option<Norm>, form: Form, ends: Ends) {
-        // Whether the prepared buffer holds this input, and if so whether as bytes.
-        let mut prepared = None;
+    /// `prepared` tells whether the input has been prepared already, and if so whether as bytes.
+    pub(super) fn product(
+        &mut self,
+        shards: &[(Shard, Finish)],
+        norm: Option<Norm>,
+        form: Form,
+        ends: Ends,
+        prepared: &mut Option<bool>,
+    ) {
+        let scratch = &self.placed.scratch;
+        let is_down = matches!(ends.inputs, Inputs::Pairs { down: true, .. });
+        let input = if is_down { scratch.prepared_hidden } else { scratch.prepared };
         for (shard, finish) in shards {
             let integer = self.target.multiplies_bytes(shard.format);
             if matches!(form, Form::Matmul(_)) && (integer || norm.is_some()) {
                 if prepared.replace(integer) != Some(integer) {
-                    self.prepare(shard.cols, norm, integer, ends);
+                    self.prepare(shard.cols, norm, integer, Ends { output: input, ..ends });
                 }
-                self.multiply(shard, *finish, None, form, Ends { input: self.placed.scratch.prepared, ..ends });
+                self.multiply(shard, *finish, None, form, Ends { input, ..ends });
             } else {
                 self.multiply(shard, *finish, norm, form, ends);
             }
@@ -48,11 +60,14 @@ impl Lowering<'_> {
         let bindings = [
             Some(Binding(4, Read, ends.input)),
             self.vector(5, norm.map(|norm| norm.weight)),
-            Some(Binding(6, Write, self.placed.scratch.prepared)),
+            Some(Binding(6, Write, ends.output)),
         ];
         let part = Part { scalar: norm.map_or(0.0, |norm| norm.epsilon), ..Part::default() };
-        let rows = if let Inputs::Pairs { used, fan, .. } = ends.inputs { used / fan } else { 1 };
-        let grid = [Axis(Count::Tokens(rows), 1), Axis::ONE, Axis::ONE];
+        let rows = match ends.inputs {
+            Inputs::Pairs { used, down: true, .. } => Count::Pairs { used, most: ends.ring },
+            _ => Count::Tokens(1),
+        };
+        let grid = [Axis(rows, 1), Axis::ONE, Axis::ONE];
         self.emit(self.target.prepare(cols, norm.is_some(), integer), part, &bindings, grid);
     }
 
@@ -80,7 +95,7 @@ impl Lowering<'_> {
             (Inputs::Draws, _) => (Axis(Count::Draws, tile), 1.0),
             (Inputs::Pairs { used, experts, .. }, _) => {
                 let count = if ends.routing == Some(self.placed.scratch.tiles) {
-                    Count::Tiles { used, experts, tile }
+                    Count::Tiles { used, experts: shard.experts.len(), tile, first: ends.tiles.0, most: ends.tiles.1 }
                 } else {
                     Count::Tokens(used)
                 };
@@ -102,6 +117,8 @@ impl Lowering<'_> {
             stride: ends.stride as u32,
             first_expert: shard.experts.start as u32,
             experts: shard.experts.len() as u32,
+            first_tile: ends.tiles.0 as u32,
+            ring: ends.ring as u32,
             scalar: norm.map_or(0.0, |norm| norm.epsilon),
             cap: if let Finish::Cap(cap) = finish { cap } else { 0.0 },
             ..Part::over(&(shard.columns.start - ends.first..shard.columns.end - ends.first))
@@ -109,26 +126,56 @@ impl Lowering<'_> {
         let [products, bytes] = [(rows * shard.experts.len()) as u64 * cols as u64, shard.weights.size]
             .map(|all| (all as f64 * share) as u64);
         *self.emit(kernel, part, &bindings, grid) = Cost { products, bytes, keys: None };
+        self.layout.dispatches.last_mut().expect("one was just added").fill = shard.fill;
     }
 
-    pub(super) fn experts(&mut self, op: &Experts, up: &Product, down: &Product, form: Form) {
-        let (scratch, values) = (&self.placed.scratch, &self.placed.values);
+    pub(super) fn experts(&mut self, op: &Experts, [up, down]: [&[(Shard, Finish)]; 2], shop: Workshop, form: Form) {
+        let (scratch, used) = (&self.placed.scratch, op.used);
         let (hidden, width) = (down[0].0.cols, self.graph.widths[op.output.0]);
-        let pairs = |fan| Inputs::Pairs { used: op.used, experts: op.count, fan };
-        let mut routing = Some(values[op.routes.0]);
-        if let Form::Matmul(tokens) = form {
-            let kernel = Target::experts_group(op, self.target.tile_tokens(pairs(1), tokens));
+        let pairs = |down| Inputs::Pairs { used, experts: op.count, down };
+        let (mut routing, mut tile) = (Some(scratch.values[op.routes.0]), 1);
+        let (Form::Matvec(tokens) | Form::Matmul(tokens)) = form;
+        if let Form::Matmul(_) = form {
+            (routing, tile) = (Some(scratch.tiles), self.target.tile_tokens(pairs(false), tokens));
             let bindings = [Some(Binding(6, Write, scratch.tiles)), self.value(8, Read, op.routes)];
-            self.emit(kernel, Part::default(), &bindings, [Axis::ONE; 3]);
-            routing = Some(scratch.tiles);
+            self.emit(Target::experts_group(op, tile), Part::default(), &bindings, [Axis::ONE; 3]);
         }
-        let ends = Ends::new(values[op.input.0], scratch.expert_hidden, hidden);
-        self.product(up, op.norm, form, Ends { inputs: pairs(op.used), routing, ..ends });
-        let ends = Ends::new(scratch.expert_hidden, scratch.expert_outputs, width);
-        self.product(down, None, form, Ends { inputs: pairs(1), routing, ..ends });
+        let mut prepared = None;
+        let mut slice = |[up, down]: [&[(Shard, Finish)]; 2], tiles| {
+            let ends = |input, output, stride, down| Ends {
+                inputs: pairs(down),
+                routing,
+                tiles,
+                ring: shop.rows,
+                ..Ends::new(input, output, stride)
+            };
+            self.product(
+                up,
+                op.norm,
+                form,
+                ends(scratch.values[op.input.0], shop.hidden, hidden, false),
+                &mut prepared,
+            );
+            self.product(down, None, form, ends(shop.hidden, shop.outputs, width, true), &mut None);
+        };
+        if tokens * used <= shop.rows || matches!(form, Form::Matvec(_)) {
+            slice([up, down], (0, usize::MAX));
+        } else {
+            // The experts that share their shards go together, in as many passes as their tiles could need.
+            let mut up = up.to_vec();
+            up.sort_by_key(|(shard, _)| shard.experts.start);
+            let same = |a: &(Shard, Finish), b: &(Shard, Finish)| a.0.experts == b.0.experts;
+            for (up, down) in up.chunk_by(same).zip(down.chunk_by(same)) {
+                let experts = down[0].0.experts.len();
+                let all = Count::Tiles { used, experts, tile, first: 0, most: usize::MAX };
+                let all = Axis(all, 1).workgroups(&Extent { tokens, ..Extent::default() });
+                let most = if tokens * used.min(experts) <= shop.rows { all } else { shop.rows / tile.min(tokens) };
+                (0..all).step_by(most).for_each(|first| slice([up, down], (first, most)));
+            }
+        }
 
         let bindings = [
-            Some(Binding(4, Read, scratch.expert_outputs)),
+            Some(Binding(4, Read, shop.outputs)),
             self.value(6, onto(op.residual), op.output),
             self.value(8, Read, op.routes),
         ];
@@ -140,7 +187,7 @@ impl Lowering<'_> {
         let (placed, head) = (self.placed, &self.graph.head);
         for (shard, finish) in &placed.head {
             let chunk = &placed.logits[shard.columns.start / placed.logits[0].stride];
-            let ends = Ends::new(placed.values[head.input.0], chunk.slice, chunk.stride);
+            let ends = Ends::new(placed.scratch.values[head.input.0], chunk.slice, chunk.stride);
             let ends = Ends { first: chunk.columns.start, inputs: Inputs::Draws, ..ends };
             self.multiply(shard, *finish, head.norm, Form::Matvec(rows), ends);
         }

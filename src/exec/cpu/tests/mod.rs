@@ -17,7 +17,7 @@ use crate::step::{PAGE, Slots};
 fn load(level: Level, model: &Model, sizes: Sizes) -> Executor {
     let weights = Weights::from_bytes(model.bytes.clone());
     let mut executor =
-        pollster::block_on(Executor::load_for(level, &model.graph, &weights, sizes, &mut |_| ())).unwrap();
+        pollster::block_on(Executor::load_for(level, &model.graph, &weights, sizes, None, &mut |_| ())).unwrap();
     // Whatever a step has not written must not matter.
     let Executor { caches, states, registers, interim, core: Core { input, .. }, .. } = &mut executor;
     let buffers = [&mut caches.memory, &mut states.memory, interim, &mut input.floats, &mut input.quantized];

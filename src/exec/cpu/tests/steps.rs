@@ -209,9 +209,9 @@ fn an_unknown_token_is_an_error() {
 #[test]
 fn the_footprint_is_what_is_allocated() {
     for model in [llama(Format::Q4_0), hybrid(Format::Q4_0), hybrid(Format::F16)] {
-        let Footprint { weights, cache, state, scratch } = footprint(&model.graph, SIZES);
+        let Footprint { weights, cache, state, scratch } = footprint(&model.graph, SIZES, None);
         assert_eq!(load(Level::best(), &model, SIZES).allocated(), weights + cache + state + scratch);
-        let long = footprint(&model.graph, Sizes { pages: 100_000, ..SIZES });
+        let long = footprint(&model.graph, Sizes { pages: 100_000, ..SIZES }, None);
         assert_eq!((long.scratch, long.state), (scratch, state));
         assert_eq!(long.cache == cache, model.graph.window().is_some());
     }
