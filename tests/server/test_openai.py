@@ -58,6 +58,9 @@ def test_a_stream_equals_the_whole_reply_and_reuses_its_prompt(server):
 
 def test_limits_stops_seeds_and_choices(server):
     assert chat(server, max_tokens=2).choices[0].finish_reason == "length"
+    for ignore_eos, count in ((False, 1), (True, 12)):
+        extra = {"ignore_eos": ignore_eos, "typical_p": 1.0, "mirostat": 0}
+        assert chat(server, logit_bias={2: 100}, extra_body=extra).usage.completion_tokens == count
     stopped = chat(server, stop=["Paris"]).choices[0]
     assert (stopped.message.content, stopped.finish_reason) == ("The capital of France is ", "stop")
     lively = {"temperature": 2, "top_p": 1, "extra_body": {"min_p": 0}}
@@ -233,7 +236,8 @@ def test_embeddings_match_sentence_transformers(server):
         ({"store": True}, "`store` can only be false"),
         ({"top_logprobs": 2}, "needs `logprobs`"),
         ({"logit_bias": {"99999999": 1}}, "biased token"),
-        ({"extra_body": {"mirostat": 2}}, "`mirostat` is not supported"),
+        ({"extra_body": {"mirostat": 2}}, "`mirostat` can only be 0"),
+        ({"extra_body": {"colour": 2}}, "`colour` is not supported"),
         ({"extra_body": {"grammar": 'root ::= "a"'}}, "GBNF"),
         ({"extra_body": {"json_schema": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"tool_choice": "required"}, "offer a tool"),

@@ -123,7 +123,8 @@ impl Fields {
     pub fn only(&mut self, name: &str, value: impl Into<Value>) -> Result<()> {
         let value = value.into();
         match self.take::<Value>(name)? {
-            Some(other) if other != value => {
+            // 1 and 1.0 are the same.
+            Some(other) if other != value && (!value.is_number() || other.as_f64() != value.as_f64()) => {
                 Err(self.fault(name, format_args!("can only be {value} here\n  leave it out")))
             }
             _ => Ok(()),

@@ -11,6 +11,16 @@ use super::fields::Fields;
 
 /// The most replies to one request.
 pub const MAX_CHOICES: usize = 128;
+/// llama-server's other samplers, with the values at which they do nothing. Its clients often send those.
+const IDLE_SAMPLERS: [(&str, i32); 7] = [
+    ("typical_p", 1),
+    ("mirostat", 0),
+    ("dry_multiplier", 0),
+    ("xtc_probability", 0),
+    ("dynatemp_range", 0),
+    ("top_n_sigma", -1),
+    ("repeat_last_n", 64),
+];
 
 /// How tokens are drawn, and where a reply ends.
 pub struct Settings {
@@ -38,6 +48,13 @@ impl Settings {
         for name in limits {
             max_tokens = max_tokens.or(open_ended(fields, name)?.flatten());
         }
+        let mut biases: BTreeMap<u32, f32> = fields.or_default("logit_bias")?;
+        if fields.or_default("ignore_eos")? {
+            biases.extend(
+                (0..server.tokenizer.len() as u32).filter(|&id| server.tokenizer.is_stop(id)).map(|id| (id, -100.0)),
+            );
+        }
+        IDLE_SAMPLERS.into_iter().try_for_each(|(name, value)| fields.only(name, value))?;
         fields.ignore(&["user", "metadata", "safety_identifier", "service_tier"]);
         fields.ignore(&[
             "cache_prompt",
@@ -50,7 +67,7 @@ impl Settings {
             sampling,
             seed: fields.take::<i128>("seed")?.filter(|&seed| seed != -1).map(|seed| seed as u64),
             penalties: (fields.or_default("frequency_penalty")?, fields.or_default("presence_penalty")?),
-            biases: fields.or_default("logit_bias")?,
+            biases,
             stops: fields.one_or_more(stop)?,
             max_tokens,
         })
