@@ -1,5 +1,6 @@
 """Finds and runs what tests/peer/setup installs."""
 
+import json
 import os
 import subprocess
 import sys
@@ -26,3 +27,22 @@ def run(*command: object, env: dict[str, str] | None = None) -> subprocess.Compl
     if done.returncode:
         sys.exit(f"{done.stderr}error: {' '.join(words[:3])} ended with status {done.returncode}")
     return done
+
+
+def build() -> Path:
+    print("building snugfit", file=sys.stderr)
+    command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+    messages = map(json.loads, run(*command, "--manifest-path", ROOT / "Cargo.toml").stdout.splitlines())
+    return next(Path(message["executable"]) for message in messages if message.get("executable"))
+
+
+def use_adapter(snugfit: Path) -> bool:
+    """Puts both programs on a GPU, else on the driver in VK_DRIVER_FILES, else on $PEER's. Tells if it is software."""
+    if any(each["kind"] != "software" for each in json.loads(run(snugfit, "devices", "--json").stdout)):
+        return False
+    lavapipe = next(installed("conda/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    os.environ.setdefault("VK_DRIVER_FILES", str(lavapipe))
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [str(PEER / "loader"), os.environ.get("LD_LIBRARY_PATH")]))
+    # llama.cpp passes over a software adapter unless it is named, and is slower with imitated cooperative matrices.
+    os.environ.update(GGML_VK_VISIBLE_DEVICES="0", GGML_VK_DISABLE_COOPMAT="1", GGML_VK_DISABLE_COOPMAT2="1")
+    return True
