@@ -1,5 +1,5 @@
 //! Writes what the browser tests hold the wasm module against: tiny models with their logits on the native CPU
-//! executor, and every shader that a browser can be given.
+//! executor, the plan of a large one, and every shader that a browser can be given.
 //!
 //!     cargo run --example browser_fixtures -- FOLDER
 
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use pollster::block_on;
 use serde_json::json;
 use snugfit::synthetic::{Hybrid, Shape, Synthetic};
-use snugfit::{Device, Engine, Kind, Options, Plan, Profile};
+use snugfit::{Device, Engine, Kind, Model, Options, Plan, Profile};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -26,6 +26,7 @@ fn main() -> Result<()> {
     {
         model(&Synthetic::new(shape, mix.parse()?), &folder.join(name))?;
     }
+    hollow(&folder.join("hollow"))?;
     Ok(write(folder.join("shaders.json"), json!(shaders()?).to_string())?)
 }
 
@@ -39,6 +40,21 @@ fn model(synthetic: &Synthetic, path: &Path) -> Result<()> {
     let mut logits = Vec::new();
     block_on(engine.logits(&ids, 0, |row| logits.push(row.to_vec())))?;
     Ok(write(path.with_extension("json"), json!({ "ids": ids, "logits": logits }).to_string())?)
+}
+
+/// The header of a 70 GB model, and its plan on a large GPU, whose sizes are beyond wasm's 32 bits.
+fn hollow(path: &Path) -> Result<()> {
+    let mut start = vec![0; 16 << 20];
+    // Writing ends in an error once the slice is full.
+    _ = "qwen35moe-35b:F16".parse::<Synthetic>()?.write(&mut start[..]);
+    let gguf = path.with_extension("gguf");
+    write(&gguf, start)?;
+    File::options().write(true).open(&gguf)?.set_len(80 << 30)?;
+    let mut profile = Profile::default();
+    (profile.max_buffer, profile.max_binding, profile.kind) = (4 << 30, (4 << 30) - 4, Kind::Discrete);
+    let options = Options { context: Some(1 << 20), batch: 4096, ..Options::default() };
+    let plan = Plan::new(&block_on(Model::open(gguf))?, &profile, &options)?;
+    Ok(write(path.with_extension("json"), json!(plan.report()).to_string())?)
 }
 
 /// Each shader's name, by its source.

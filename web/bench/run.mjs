@@ -6,7 +6,7 @@ import { inChromium, inFirefox } from "../tests/browsers.mjs";
 import { startServer, WEB } from "../tests/server.mjs";
 
 const number = (short, value) => ({ type: "string", short, default: String(value) });
-const options = { prompt: number("p", 64), generate: number("n", 16), rounds: number("r", 3) };
+const options = { prompt: number("p", 64), generate: number("n", 32), rounds: number("r", 3) };
 const { values, positionals } = parseArgs({ options, allowPositionals: true });
 const [browser, model] = [positionals[0], resolve(positionals[1])];
 

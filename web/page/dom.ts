@@ -25,7 +25,11 @@ export function partsOf(error: unknown): [string, string] {
 }
 
 export function problem(error: unknown): HTMLElement {
-  const [what, remedy] = partsOf(error);
+  let [what, remedy] = partsOf(error);
+  // The engine's own remedy names an option that a visitor does not see.
+  if ((error as { code?: string })?.code === "prompt_too_long") {
+    remedy = "shorten the message, start a new chat, or load the model with more context";
+  }
   const advice = remedy ? [make("p", {}, sentence(remedy))] : [];
   return make("div", { className: "problem", role: "alert" }, make("b", {}, sentence(what)), ...advice);
 }

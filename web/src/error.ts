@@ -73,6 +73,7 @@ export function reword(message: string): string {
   const remedy = message
     .slice(at)
     .replace(/,? (or|and) (another device with --device|choose another with --device|run `snugfit doctor`.*)/, "")
+    .replace("the context with -c", "-c")
     .replace(/, --portable or --device cpu/, " or --portable")
     .replace(/(?<=\s)(-[cb]|--[a-z-]+|`snugfit embed`)(?![\w-])/g, (flag) => `\`${OPTIONS[flag] ?? flag.slice(2)}\``);
   return message.slice(0, at).replace(/ \(-[cb]\)/, "") + remedy;

@@ -105,7 +105,7 @@ export async function inFirefox(host, work, ...args) {
   return result;
 }
 
-/** What the native CPU executor computed for one of the tiny models. */
+/** What the native library computed for one of the models. */
 export function reference(name) {
   return JSON.parse(readFileSync(join(MODELS, `${name}.json`), "utf8"));
 }

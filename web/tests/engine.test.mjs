@@ -133,7 +133,7 @@ test("bad requests get typed errors, and leave the engine usable", async (t) => 
     [{ prompt: "a", n: 2 }, "invalid", /unknown field `n`/],
     [{ prompt: [9999] }, "invalid", /no token 9999/],
     [{}, "invalid", /the prompt/],
-    [{ prompt: Array(300).fill(5) }, "prompt_too_long", /300 tokens.*raise the context with `context`/s],
+    [{ prompt: Array(300).fill(5) }, "prompt_too_long", /300 tokens.*raise `context`/s],
     [{ messages: [{ role: "robot", content: "a" }] }, "invalid", /robot/],
     [{ messages: [{ role: "user", content: [{ type: "image_url" }] }] }, "unsupported", /not text/],
     [{ messages: "hello" }, "invalid", /the prompt/],
@@ -174,6 +174,30 @@ test("a plan reads only the header; one that does not fit downloads nothing, and
   assert(Math.max(...host.requests.map(({ end }) => end)) < 8 << 20);
 });
 
+test("a plan whose sizes are beyond 32 bits is the native one", async (t) => {
+  const { run } = await visit(t);
+  const found = await run(({ plan }) => {
+    const claim = (type, name, value) => Object.defineProperty(type.prototype, name, { get: () => value });
+    claim(GPUSupportedLimits, "maxBufferSize", 2 ** 32);
+    claim(GPUSupportedLimits, "maxStorageBufferBindingSize", 2 ** 32 - 4);
+    claim(GPUSupportedLimits, "maxComputeWorkgroupStorageSize", 16384);
+    claim(GPUAdapter, "features", new Set());
+    claim(GPUAdapterInfo, "isFallbackAdapter", false);
+    claim(GPUAdapterInfo, "vendor", "nvidia");
+    claim(GPU, "wgslLanguageFeatures", new Set());
+    return plan("/models/hollow.gguf", { worker: false, context: 2 ** 20, batch: 4096, memory: 2 ** 40 });
+  });
+  const figures = ({ batch, device: { weights, cache, state, scratch } }) => ({
+    batch,
+    weights,
+    cache,
+    state,
+    scratch,
+  });
+  assert.deepEqual(figures(found), figures(reference("hollow")));
+  assert(found.device.weights > 2 ** 36 && found.device.cache > 2 ** 32);
+});
+
 test("the GPU holds what the plan says, and dispose() frees it, on the page's thread too", async (t) => {
   const { run, page } = await visit(t);
   const { planned, held, lost } = await run(async ({ withEngine, textOf }) => {
@@ -199,27 +223,30 @@ test("the GPU holds what the plan says, and dispose() frees it, on the page's th
   await ended;
 });
 
-test("a shader that the browser rejects, or a dropped submission, is an error and never garbage", async (t) => {
+test("a shader that the browser rejects, or a dropped submission, is an error; the next request works", async (t) => {
   const { run } = await visit(t);
-  const [rejected, dropped] = await run(async ({ withEngine, failure, textOf }) => {
+  const [rejected, [dropped, before, after]] = await run(async ({ withEngine, failure, textOf }) => {
     const { createShaderModule } = GPUDevice.prototype;
     GPUDevice.prototype.createShaderModule = function ({ label, code }) {
       return createShaderModule.call(this, { label, code: label.startsWith("rope") ? `${code} nonsense` : code });
     };
     const rejected = await failure(withEngine("/models/llama.gguf", { worker: false }, () => {}));
     GPUDevice.prototype.createShaderModule = createShaderModule;
-    const dropped = await withEngine("/models/llama.gguf", { worker: false }, (engine) => {
+    const dropped = await withEngine("/models/llama.gguf", { worker: false }, async (engine) => {
+      const ask = () => textOf(engine.complete({ prompt: "a", max_tokens: 5, seed: 1 }));
+      const before = await ask();
       const { submit } = GPUQueue.prototype;
       GPUQueue.prototype.submit = () => {
         GPUQueue.prototype.submit = submit;
       };
-      return failure(textOf(engine.complete({ prompt: "a", max_tokens: 5 })));
+      return [await failure(ask()), before, await ask()];
     });
     return [rejected, dropped];
   });
   t.diagnostic(rejected.message);
   assert.deepEqual([rejected.code, dropped.code], ["device", "device"]);
   assert.match(dropped.message, /did not finish/);
+  assert.equal(after, before);
 });
 
 test("with slow readbacks, many tokens come back at once, and the reply is the same", async (t) => {

@@ -44,6 +44,7 @@ test("SmolLM2 answers through the page, by the keyboard alone", async (t) => {
     const { postMessage } = Worker.prototype;
     Worker.prototype.postMessage = function (message) {
       if (message.method === "generate") Object.assign(message.args[2], { temperature: 0, max_tokens: 10 });
+      this.addEventListener("message", ({ data }) => (globalThis.heap ??= data.result?.heap));
       postMessage.call(this, message);
     };
   });
@@ -69,6 +70,9 @@ test("SmolLM2 answers through the page, by the keyboard alone", async (t) => {
   await look(page, "loading");
 
   await page.locator("#prompt:focus").waitFor();
+  const heap = await page.evaluate("heap");
+  t.diagnostic(`the heap has ${heap} bytes`);
+  assert(heap < 64 << 20, "the weights have passed through the heap, and are not in it");
   await look(page, "welcome");
   await say(page, "What is the capital of France?");
   await answered(page);

@@ -132,8 +132,11 @@ impl Model {
     }
 }
 
-/// JavaScript keeps the cause of a failure, and throws that instead.
 async fn read(file: File, range: Range<u64>) -> std::io::Result<Vec<u8>> {
     let bytes = JsFuture::from(file.read(range.start as f64, range.end as f64)).await;
-    Ok(bytes.map_err(|_| std::io::ErrorKind::Other)?.unchecked_into::<Uint8Array>().to_vec())
+    let cause = |thrown: JsValue| thrown.dyn_into::<js_sys::Error>().map(|error| String::from(error.message()));
+    Ok(bytes
+        .map_err(|thrown| std::io::Error::other(cause(thrown).unwrap_or_default()))?
+        .unchecked_into::<Uint8Array>()
+        .to_vec())
 }
