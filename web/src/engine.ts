@@ -1,5 +1,6 @@
 import type { Connection } from "./connection.js";
-import { disposed, SnugfitError } from "./error.js";
+import { disposed } from "./error.js";
+import { type CoreRequest, chatRequest, completionRequest } from "./request.js";
 import type { Event } from "./runner.js";
 import type * as Api from "./types.js";
 
@@ -24,27 +25,26 @@ export class Engine {
   }
 
   /** Answers a conversation, through the model's chat template, in the chunks of OpenAI's chat completions. */
-  async *chat({ messages, ...sampling }: Api.ChatRequest, options?: Api.RequestOptions): AsyncGenerator<Api.ChatChunk> {
+  async *chat(request: Api.ChatRequest, options?: Api.RequestOptions): AsyncGenerator<Api.ChatChunk> {
     const chunk = this.#chunks("chat.completion.chunk", "chatcmpl");
-    let role: { role?: "assistant" } = { role: "assistant" };
-    const input = { messages: Array.isArray(messages) ? messages.map(flatten) : null };
-    for await (const piece of this.#generate(input, sampling, options)) {
-      const text =
-        piece.type === "done" ? {} : { [piece.type === "text" ? "content" : "reasoning_content"]: piece.text };
-      yield chunk({ delta: { ...role, ...text } }, piece);
-      role = {};
+    let [delta, calls]: [Api.Delta, number] = [{ role: "assistant" }, 0];
+    for await (const piece of this.#generate(chatRequest(request), options)) {
+      if (piece.type === "text") delta.content = piece.text;
+      if (piece.type === "reasoning") delta.reasoning_content = piece.text;
+      if (piece.type === "call") {
+        const { id, ...called } = piece.call;
+        delta.tool_calls = [{ index: calls++, id, type: "function", function: called }];
+      }
+      yield chunk({ delta }, piece);
+      delta = {};
     }
   }
 
   /** Continues plain text, in the chunks of OpenAI's completions. */
-  async *complete(
-    { prompt, ...sampling }: Api.CompletionRequest,
-    options?: Api.RequestOptions,
-  ): AsyncGenerator<Api.CompletionChunk> {
+  async *complete(request: Api.CompletionRequest, options?: Api.RequestOptions): AsyncGenerator<Api.CompletionChunk> {
     const chunk = this.#chunks("text_completion", "cmpl");
-    const input = Array.isArray(prompt) ? { tokens: prompt } : { text: prompt ?? null };
-    for await (const piece of this.#generate(input, sampling, options)) {
-      yield chunk({ text: piece.type === "done" ? "" : piece.text }, piece);
+    for await (const piece of this.#generate(completionRequest(request), options)) {
+      yield chunk({ text: piece.type === "text" ? piece.text : "" }, piece);
     }
   }
 
@@ -73,9 +73,7 @@ export class Engine {
     return this.#connection;
   }
 
-  async *#generate(input: object, sampling: Api.Sampling, options: Api.RequestOptions = {}): AsyncGenerator<Piece> {
-    const { model: _model, stream: _stream, stream_options: _usage, max_completion_tokens, stop, ...rest } = sampling;
-    const settings = { ...rest, max_tokens: max_completion_tokens ?? rest.max_tokens, stop: [stop ?? []].flat() };
+  async *#generate({ input, settings }: CoreRequest, options: Api.RequestOptions = {}): AsyncGenerator<Piece> {
     const [connection, left] = [this.#open, new AbortController()];
     const signal = AbortSignal.any(options.signal ? [options.signal, left.signal] : [left.signal]);
     const pieces = new ReadableStream<Piece>({
@@ -119,14 +117,6 @@ function usage({ prompt, cached, tokens }: Done): Api.Usage {
     total_tokens: prompt + tokens,
     prompt_tokens_details: { cached_tokens: cached },
   };
-}
-
-function flatten(message: Api.Message): Api.Message {
-  if (!Array.isArray(message?.content)) return message;
-  if (message.content.some((part) => part?.type !== "text")) {
-    throw new SnugfitError("unsupported", "a message has a part that is not text\n  leave out images and sounds");
-  }
-  return { ...message, content: message.content.map((part) => part.text).join("") };
 }
 
 function rows(all: Float32Array, count: number): Float32Array[] {

@@ -2,11 +2,13 @@
 
 import type { Engine } from "./core.js";
 import { disposed } from "./error.js";
+import type { FinishReason } from "./types.js";
 
 export type Event =
   | { type: "prompt"; done: number; total: number }
   | { type: "text" | "reasoning"; text: string }
-  | { type: "done"; finish: "stop" | "length"; prompt: number; cached: number; tokens: number };
+  | { type: "call"; call: { id: string; name: string; arguments: string } }
+  | { type: "done"; finish: FinishReason; prompt: number; cached: number; tokens: number };
 
 interface Listener {
   notify: (event: Event) => void;
@@ -63,10 +65,11 @@ export class Runner {
     // Failing within the turn keeps a request that is submitted next out of it.
     const step = async (engine: Engine) => {
       try {
-        const [number, event]: [number, Event] = JSON.parse((await engine.next()) ?? "[]");
-        const listener = this.active.get(number);
-        listener?.notify(event);
-        if (event.type === "done" && this.active.delete(number)) listener?.resolve();
+        for (const [number, event] of JSON.parse(await engine.step()) as [number, Event][]) {
+          const listener = this.active.get(number);
+          listener?.notify(event);
+          if (event.type === "done" && this.active.delete(number)) listener?.resolve();
+        }
       } catch (error) {
         this.fail(error);
       }

@@ -83,7 +83,24 @@ export interface Alternative {
 export interface Message {
   role: "system" | "developer" | "user" | "assistant" | "tool";
   /** Always read as text, even where it spells a control token. */
-  content: string | { type: "text"; text: string }[];
+  content?: string | { type: "text"; text: string }[] | null;
+  /** What the assistant thought first. The chat template decides whether the model sees it again. */
+  reasoning_content?: string | null;
+  tool_calls?: ToolCall[] | null;
+  /** The call that a tool's message answers. */
+  tool_call_id?: string;
+}
+
+export interface Tool {
+  type: "function";
+  /** `parameters` is a JSON schema. The model is shown it, and is not held to it. */
+  function: { name: string; description?: string; parameters?: object };
+}
+
+export interface ToolCall {
+  id: string;
+  type: "function";
+  function: { name: string; arguments: string };
 }
 
 /** What is left out is the model's own recommendation, else llama.cpp's default. */
@@ -95,6 +112,10 @@ export interface Sampling {
   top_k?: number | null;
   min_p?: number | null;
   repeat_penalty?: number | null;
+  frequency_penalty?: number | null;
+  presence_penalty?: number | null;
+  /** From -100 to 100, by token id. */
+  logit_bias?: Record<string, number> | null;
   seed?: number | null;
   stop?: string | string[] | null;
   /** These three are accepted, so that a request written for a server works, and change nothing. */
@@ -107,6 +128,9 @@ export interface ChatRequest extends Sampling {
   messages: Message[];
   /** Whether the model reasons first, where its chat template has a switch for that. */
   thinking?: boolean;
+  tools?: Tool[] | null;
+  tool_choice?: "auto" | "none" | null;
+  parallel_tool_calls?: boolean | null;
 }
 
 export interface CompletionRequest extends Sampling {
@@ -128,20 +152,27 @@ export interface Usage {
   prompt_tokens_details: { cached_tokens: number };
 }
 
+export type FinishReason = "stop" | "length" | "tool_calls";
+
 export interface Chunk<Kind extends string, Choice> {
   id: string;
   object: Kind;
   created: number;
   model: string;
-  choices: [Choice & { index: 0; logprobs: null; finish_reason: "stop" | "length" | null }];
+  choices: [Choice & { index: 0; logprobs: null; finish_reason: FinishReason | null }];
   /** In the last chunk. */
   usage?: Usage;
 }
 
-export type ChatChunk = Chunk<
-  "chat.completion.chunk",
-  { delta: { role?: "assistant"; content?: string; reasoning_content?: string } }
->;
+export interface Delta {
+  role?: "assistant";
+  content?: string;
+  reasoning_content?: string;
+  /** Each call comes whole. */
+  tool_calls?: (ToolCall & { index: number })[];
+}
+
+export type ChatChunk = Chunk<"chat.completion.chunk", { delta: Delta }>;
 
 export type CompletionChunk = Chunk<"text_completion", { text: string }>;
 

@@ -73,24 +73,49 @@ test("a hub's safetensors encoder embeds as sentence-transformers does", async (
   assert.match(refusal.message, /use `embed\(\)`/);
 });
 
-test("OpenAI's client puts the chunks of a chat together", async (t) => {
+test("OpenAI's client puts the chunks of a chat and of a tool call together", async (t) => {
   const { run } = await visit(t);
-  const { chunks, again, prompts } = await run(({ withEngine, collect, textOf }) =>
-    withEngine("/models/llama.gguf", {}, async (engine) => {
+  const { chunks, again, prompts, called, counts } = await run(({ withEngine, collect, textOf }) =>
+    withEngine("/models/caller.gguf", { context: 1024, batch: 8 }, async (engine) => {
       const [request, prompts] = [{ model: "any", stream: true, max_completion_tokens: 12, seed: 7, top_p: null }, []];
       const parts = ["a", "b\ud800"].map((text) => ({ type: "text", text }));
       const onPrompt = (...counts) => prompts.push(counts);
+      // The last token of this vocabulary spells a whole call.
+      const [tools, messages] = [
+        [{ type: "function", function: { name: "weather" } }],
+        [{ role: "user", content: "a" }],
+      ];
+      const called = await collect(
+        engine.chat({ messages, tools, logit_bias: { 511: 100 }, parallel_tool_calls: false }),
+      );
+      const { tool_calls } = called[0].choices[0].delta;
+      const result = { role: "tool", tool_call_id: tool_calls[0].id, content: "Rain" };
+      const count = async (more) =>
+        (await collect(engine.chat({ messages, tools, max_tokens: 0, ...more })))[0].usage.prompt_tokens;
+      const counts = [await count({ tool_choice: "none" }), await count({})];
+      counts.push(await count({ messages: [...messages, { role: "assistant", content: null, tool_calls }, result] }));
       return {
+        called,
+        counts,
         chunks: await collect(engine.chat({ ...request, messages: [{ role: "user", content: parts }] }, { onPrompt })),
         again: await textOf(engine.chat({ ...request, messages: [{ role: "user", content: "ab\ufffd" }] })),
         prompts,
       };
     }),
   );
-  const lines = new Response(chunks.map((chunk) => `${JSON.stringify(chunk)}\n`).join("")).body;
-  const { choices, usage, model } = await ChatCompletionStream.fromReadableStream(lines).finalChatCompletion();
+  const assemble = (chunks) => {
+    const lines = new Response(chunks.map((chunk) => `${JSON.stringify(chunk)}\n`).join("")).body;
+    return ChatCompletionStream.fromReadableStream(lines).finalChatCompletion();
+  };
+  const [{ message, finish_reason }] = (await assemble(called)).choices;
+  assert.deepEqual(
+    [finish_reason, message.tool_calls[0].function],
+    ["tool_calls", { name: "weather", arguments: '{"city":"Oslo"}' }],
+  );
+  assert(counts[0] < counts[1] && counts[1] + 40 < counts[2], `${counts}`);
+  const { choices, usage, model } = await assemble(chunks);
   assert.deepEqual([choices[0].message.role, choices[0].message.content], ["assistant", again]);
-  assert.deepEqual([choices[0].finish_reason, usage.completion_tokens, model], ["length", 12, "llama"]);
+  assert.deepEqual([choices[0].finish_reason, usage.completion_tokens, model], ["length", 12, "caller"]);
   assert.deepEqual(prompts.at(-1), [usage.prompt_tokens, usage.prompt_tokens]);
 });
 
@@ -136,6 +161,9 @@ test("bad requests get typed errors, and leave the engine usable", async (t) => 
     [{ prompt: Array(300).fill(5) }, "prompt_too_long", /300 tokens.*raise `context`/s],
     [{ messages: [{ role: "robot", content: "a" }] }, "invalid", /robot/],
     [{ messages: [{ role: "user", content: [{ type: "image_url" }] }] }, "unsupported", /not text/],
+    [{ messages: [null] }, "invalid", /the prompt/],
+    [{ messages: [{ role: "user", content: "a" }], tool_choice: "required" }, "unsupported", /cannot enforce/],
+    [{ messages: [{ role: "user", content: "a" }], response_format: {} }, "invalid", /response_format/],
     [{ messages: "hello" }, "invalid", /the prompt/],
   ];
   const { errors, after, disposed } = await run(

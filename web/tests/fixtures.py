@@ -1,5 +1,5 @@
 """Adds files to the browser tests' folder, with the `gguf` package: the tiny llama split in three, with half of
-its tensors beyond 4 GiB, and with a long tail; and a link to an encoder from the hub.
+its tensors beyond 4 GiB, with a long tail, and with a token that calls a tool; and a link to an encoder from the hub.
 
 usage: fixtures.py FOLDER
 """
@@ -12,14 +12,18 @@ import gguf
 from huggingface_hub import snapshot_download
 
 HOLE = 2**32
+CALL = '<tool_call>{"name":"weather","arguments":{"city":"Oslo"}}</tool_call>'
 
 
-def split(source: Path, out: Path) -> None:
+def rewrite(source: Path, out: Path, shards: int = 1, last_token: str = "") -> None:
     reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(out, "llama", split_max_tensors=len(reader.tensors) // 3 + 1)
+    writer = gguf.GGUFWriter(out, "llama", split_max_tensors=len(reader.tensors) // shards + 1)
     for field in reader.fields.values():
+        value = field.contents()
+        if last_token and field.name == "tokenizer.ggml.tokens":
+            value[-1] = last_token
         if not field.name.startswith("GGUF.") and field.name != "general.architecture":
-            writer.add_key_value(field.name, field.contents(), field.types[0], sub_type=field.types[-1])
+            writer.add_key_value(field.name, value, field.types[0], sub_type=field.types[-1])
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
@@ -44,7 +48,8 @@ def sparse(source: Path, out: Path) -> None:
 
 
 def main(folder: Path) -> None:
-    split(folder / "llama.gguf", folder / "split.gguf")
+    rewrite(folder / "llama.gguf", folder / "split.gguf", shards=3)
+    rewrite(folder / "llama.gguf", folder / "caller.gguf", last_token=CALL)
     sparse(folder / "llama.gguf", folder / "sparse.gguf")
     (folder / "long.gguf").write_bytes((folder / "llama.gguf").read_bytes() + random.Random(1).randbytes(30 << 20))
     link = folder / "minilm"

@@ -1,11 +1,12 @@
 // The chat page in Chromium: on a static host, and as the server has it. SNUGFIT_SCREENSHOTS=FOLDER keeps pictures.
 
 import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
 import { test } from "node:test";
 import { useChromium } from "./browsers.mjs";
-import { WEB } from "./server.mjs";
+import { MODELS, WEB } from "./server.mjs";
 
 const visit = useChromium();
 
@@ -222,4 +223,28 @@ test("the server's page asks for the key, streams Markdown, folds reasoning, and
   await page.click("#stop");
   await left;
   await answered(page, 3);
+});
+
+test("SmolLM2 answers through the page of `snugfit serve`", async (t) => {
+  const options = ["--device", "cpu", "--port", "0", "-c", "512"];
+  const server = spawn(join(MODELS, "../debug/snugfit"), ["serve", join(MODELS, "smollm2.gguf"), ...options]);
+  t.after(() => server.kill());
+  const url = await new Promise((resolve, reject) => {
+    let log = "";
+    server.on("exit", () => reject(new Error(log)));
+    server.stderr.on("data", (text) => {
+      log += text;
+      const found = log.match(/http:\/\/127[\d.]+:\d+/);
+      if (found) resolve(found[0]);
+    });
+  });
+  const { page } = await visit(t);
+  await page.route("**/completions", (route) =>
+    route.continue({ postData: { ...route.request().postDataJSON(), temperature: 0, max_tokens: 10 } }),
+  );
+  await page.goto(url);
+  await page.locator("#prompt:focus").waitFor();
+  await say(page, "What is the capital of France?");
+  await answered(page);
+  assert.match(await page.innerText(".reply"), /Paris.*\d+ tokens · first/s);
 });

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::Deserialize;
-use serde_json::json;
-use snugfit::{EmbedOptions, Event, Finish, Message, Pooling, Request, RequestId, Sampling};
+use serde_json::{Value, json};
+use snugfit::{EmbedOptions, Event, Finish, Message, Pooling, Request, RequestId, Sampling, Tool};
 use wasm_bindgen::prelude::*;
 
 use crate::{Result, parse};
@@ -33,7 +33,26 @@ struct Settings {
     repeat_penalty: Option<f32>,
     seed: Option<i64>,
     stop: Vec<String>,
+    frequency_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    logit_bias: Option<BTreeMap<u32, f32>>,
     thinking: Option<bool>,
+    tools: Option<Vec<Function>>,
+    parallel_tool_calls: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    description: Option<String>,
+    parameters: Option<Value>,
+}
+
+impl From<Function> for Tool {
+    fn from(Function { name, description, parameters }: Function) -> Self {
+        let no_parameters = || json!({ "type": "object", "properties": {} });
+        Self::new(name, description.unwrap_or_default(), parameters.unwrap_or_else(no_parameters))
+    }
 }
 
 #[derive(Deserialize)]
@@ -52,6 +71,26 @@ enum Pool {
     Last,
 }
 
+/// As `Event` in `src/runner.ts`.
+fn describe(event: Event) -> Option<Value> {
+    Some(match event {
+        Event::Prompt { done, total, .. } => json!({ "type": "prompt", "done": done, "total": total }),
+        Event::Text { text, .. } => json!({ "type": "text", "text": text }),
+        Event::Reasoning { text, .. } => json!({ "type": "reasoning", "text": text }),
+        Event::ToolCall { call, .. } => json!({ "type": "call", "call": call }),
+        Event::Done { outcome, .. } => {
+            let finish = match outcome.finish {
+                Finish::Stop => "stop",
+                Finish::ToolCalls => "tool_calls",
+                _ => "length",
+            };
+            let (prompt, cached, tokens) = (outcome.prompt_tokens, outcome.cached_tokens, outcome.tokens.len());
+            json!({ "type": "done", "finish": finish, "prompt": prompt, "cached": cached, "tokens": tokens })
+        }
+        _ => return None,
+    })
+}
+
 /// A loaded model. Freeing it destroys its device.
 #[wasm_bindgen]
 pub struct Engine {
@@ -59,7 +98,7 @@ pub struct Engine {
     recommended: Sampling,
     /// JavaScript's number for each request under way.
     numbers: BTreeMap<RequestId, u32>,
-    /// When the events of the last [`AHEAD`] milliseconds came.
+    /// When the steps of the last [`AHEAD`] milliseconds came.
     recent: VecDeque<f64>,
 }
 
@@ -104,6 +143,11 @@ impl Engine {
         request = given.seed.map(i64::cast_unsigned).into_iter().fold(request, Request::seed);
         request = given.thinking.into_iter().fold(request, Request::thinking);
         request = given.stop.into_iter().fold(request, Request::stop);
+        request = given.logit_bias.into_iter().flatten().fold(request, |request, (id, bias)| request.bias(id, bias));
+        request = request
+            .penalties(given.frequency_penalty.unwrap_or(0.0), given.presence_penalty.unwrap_or(0.0))
+            .tools(Vec::from_iter(given.tools.into_iter().flatten().map(Tool::from)))
+            .parallel_calls(given.parallel_tool_calls.unwrap_or(true));
         self.numbers.insert(self.engine.submit(request)?, number);
         Ok(())
     }
@@ -113,29 +157,19 @@ impl Engine {
         self.numbers.iter().filter(|entry| *entry.1 == number).for_each(|(&id, _)| self.engine.cancel(id));
     }
 
-    /// The next event, as `[number, event]`; nothing when no request is left. An error ends every request.
-    pub async fn next(&mut self) -> Result<Option<String>> {
-        loop {
-            self.pace();
-            let (id, event) = match self.engine.next().await.inspect_err(|_| self.numbers.clear())? {
-                None => return Ok(None),
-                Some(Event::Prompt { request, done, total }) => {
-                    (request, json!({ "type": "prompt", "done": done, "total": total }))
-                }
-                Some(Event::Text { request, text }) => (request, json!({ "type": "text", "text": text })),
-                Some(Event::Reasoning { request, text }) => (request, json!({ "type": "reasoning", "text": text })),
-                Some(Event::Done { request, outcome }) => {
-                    let finish = if outcome.finish == Finish::Stop { "stop" } else { "length" };
-                    let (prompt, cached, tokens) = (outcome.prompt_tokens, outcome.cached_tokens, outcome.tokens.len());
-                    let done = json!({ "type": "done", "finish": finish, "prompt": prompt, "cached": cached, "tokens": tokens });
-                    (request, done)
-                }
-                Some(_) => continue,
+    /// Works for one step, and returns its events, each as `[number, event]`. An error ends every request.
+    pub async fn step(&mut self) -> Result<String> {
+        self.pace();
+        self.engine.work().await.inspect_err(|_| self.numbers.clear())?;
+        let mut events = Vec::new();
+        while let Some(event) = self.engine.poll() {
+            let number = match event {
+                Event::Done { request, .. } => self.numbers.remove(&request),
+                _ => self.numbers.get(&event.request()).copied(),
             };
-            let number =
-                if event["type"] == "done" { self.numbers.remove(&id) } else { self.numbers.get(&id).copied() };
-            return Ok(Some(json!([number, event]).to_string()));
+            events.extend(number.zip(describe(event)));
         }
+        Ok(json!(events).to_string())
     }
 
     /// The vectors of `texts`, one after another. No request may be under way.
