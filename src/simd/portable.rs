@@ -13,7 +13,9 @@ pub(crate) struct Portable<const N: usize>;
 
 macro_rules! lanewise {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = |$lane:tt| $body:expr;)*) => {$(
-        #[inline(always)]
+        // In a browser this code only checks the GPU, and its size matters more than its speed.
+        #[cfg_attr(not(target_family = "wasm"), inline(always))]
+        #[cfg_attr(target_family = "wasm", inline(never))]
         fn $name(self, $($argument: $type),*) -> $output {
             from_fn(|$lane| $body)
         }
@@ -62,7 +64,7 @@ impl<const N: usize> Simd for Portable<N> {
     }
 
     /// In 16-bit halves, which hold two products of -128 and 127, and which every vector unit multiplies.
-    #[inline(always)]
+    #[cfg_attr(not(target_family = "wasm"), inline(always))]
     fn dot(self, _range: Bytes, sums: Self::U, weights: Self::U, activations: Self::U) -> Self::U {
         let mut pairs = [0i32; N];
         let (w, x): (&[i16], &[i16]) = (cast_slice(&weights), cast_slice(&activations));

@@ -11,6 +11,7 @@ const fields = find<HTMLFieldSetElement>("#options");
 const selects = {
   context: find<HTMLSelectElement>("#context"),
   memory: find<HTMLSelectElement>("#memory"),
+  kv: find<HTMLSelectElement>("#kv"),
   quantize: find<HTMLSelectElement>("#quantize"),
 };
 
@@ -25,14 +26,15 @@ function resetOptions(gpu: Gpu): void {
     new Option("Automatic", ""),
     ...[1, 2, 4, 8, 16, 32, 64, 128].map((k) => tokens(k << 10)),
   );
-  selects.quantize.value = "";
+  [selects.kv.value, selects.quantize.value] = ["f16", ""];
 }
 
 function chosen(): PlanOptions {
-  const { context, memory, quantize } = selects;
+  const { context, memory, kv, quantize } = selects;
   return {
     context: Number(context.value) || undefined,
     memory: Number(memory.value),
+    kv: kv.value as PlanOptions["kv"],
     quantize: (quantize.value || undefined) as PlanOptions["quantize"],
   };
 }
@@ -42,8 +44,9 @@ function describe([option, value]: [string, string | number]): string {
   return `${String(value).replace(/q(\d).*/, "$1-bit")} ${option === "quantize" ? "weights" : "cache"}`;
 }
 
-function take({ context, quantize }: PlanOptions): void {
+function take({ context, kv, quantize }: PlanOptions): void {
   if (context) selects.context.add(Object.assign(tokens(context), { selected: true }), 1);
+  if (kv) selects.kv.value = kv;
   if (quantize) selects.quantize.value = quantize;
   fields.dispatchEvent(new Event("change"));
   selects.context.focus();

@@ -55,7 +55,8 @@ async function choose(source: Source, title: string): Promise<void> {
   } = loaded.plan;
   const slow = device.software ? " This browser imitates a GPU on the CPU, so answers will be slow." : "";
   const where = `${model} runs on ${device.name}, in ${bytes(total)}, with ${context.toLocaleString("en")} tokens of context.`;
-  openChat(model, where + slow, (messages, options) => loaded.chat({ messages }, options));
+  const notes = loaded.plan.notes.map(sentence);
+  openChat(model, [where + slow, ...notes].join(" "), (messages, options) => loaded.chat({ messages }, options));
 }
 
 function chooseFiles(list: FileList | null | undefined): void {

@@ -20,13 +20,13 @@ export class Engine {
      */
     logits(ids: string): Promise<Float32Array>;
     /**
-     * The next event, as `[number, event]`; nothing when no request is left. An error ends every request.
-     */
-    next(): Promise<string | undefined>;
-    /**
      * The report of the plan that was loaded.
      */
     report(): string;
+    /**
+     * Works for one step, and returns its events, each as `[number, event]`. An error ends every request.
+     */
+    step(): Promise<string>;
     /**
      * Queues a request, whose events will carry `number`.
      */

@@ -27,6 +27,8 @@ export interface PlanOptions {
   parallel?: number;
   /** The GPU's budget in bytes. Browsers do not tell what is free, so the default is cautious: see `Gpu.memory`. */
   memory?: number;
+  /** The precision of the KV cache, which is never lowered unasked; f16 by default. */
+  kv?: "f16" | "q8_0" | "q4_0";
   /** Quantizes float weights while loading. */
   quantize?: "q8_0" | "q4_0";
   /** Uses only default WebGPU limits, and no optional feature. */

@@ -20,7 +20,7 @@ test("the wasm module takes at most 1.4 MB gzipped", () => {
 for (const [name, options, tolerance] of [
   ["llama", { batch: 8, portable: true }, 4e-3],
   ["hybrid", { batch: 512 }, 5e-2],
-  ["hybrid", { batch: 1 }, 5e-2],
+  ["hybrid", { batch: 1, kv: "q8_0" }, 5e-2],
   ["experts", { batch: 64 }, 4e-3],
   ["experts", { batch: 1, max_binding: 400_000 }, 4e-3],
 ]) {
@@ -275,6 +275,27 @@ test("a shader that the browser rejects, or a dropped submission, is an error; t
   assert.deepEqual([rejected.code, dropped.code], ["device", "device"]);
   assert.match(dropped.message, /did not finish/);
   assert.equal(after, before);
+});
+
+test("a GPU with less memory than the budget gets a smaller plan", async (t) => {
+  const { run } = await visit(t);
+  const { plan, text } = await run(({ withEngine, textOf }) => {
+    const [taken, { createBuffer }] = [new Map(), GPUDevice.prototype];
+    GPUDevice.prototype.createBuffer = function (descriptor) {
+      taken.set(this, (taken.get(this) ?? 0) + descriptor.size);
+      if (taken.get(this) < 42 << 20 || descriptor.mappedAtCreation) return createBuffer.call(this, descriptor);
+      // As in a browser, the buffer is invalid at once and the error comes later.
+      const error = new GPUOutOfMemoryError("no room");
+      queueMicrotask(() => this.dispatchEvent(new GPUUncapturedErrorEvent("uncapturederror", { error })));
+      return createBuffer.call(this, { ...descriptor, usage: 0 });
+    };
+    return withEngine("/models/llama.gguf", { worker: false, context: undefined }, async (engine) => ({
+      plan: engine.plan,
+      text: await textOf(engine.complete({ prompt: "a", max_tokens: 3, temperature: 0 })),
+    }));
+  });
+  assert.match(plan.notes[0], /made again with less/);
+  assert(plan.context < 8192 && plan.device.total - plan.device.reserve < 42 << 20 && text);
 });
 
 test("with slow readbacks, many tokens come back at once, and the reply is the same", async (t) => {

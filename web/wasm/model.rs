@@ -46,18 +46,26 @@ struct Settings {
     max_binding: Option<u64>,
     #[serde(default)]
     portable: bool,
-    quantize: Option<Quantize>,
+    quantize: Option<Precision>,
+    kv: Option<Precision>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Quantize {
+enum Precision {
+    F16,
     Q8_0,
     Q4_0,
 }
 
+impl From<Precision> for Format {
+    fn from(precision: Precision) -> Self {
+        [Self::F16, Self::Q8_0, Self::Q4_0][precision as usize]
+    }
+}
+
 impl From<Settings> for Options {
-    fn from(Settings { context, batch, parallel, memory, max_binding, portable, quantize }: Settings) -> Self {
+    fn from(Settings { context, batch, parallel, memory, max_binding, portable, quantize, kv }: Settings) -> Self {
         let default = Self::default();
         Self {
             context,
@@ -66,10 +74,8 @@ impl From<Settings> for Options {
             memory: Some(memory),
             max_binding,
             portable,
-            quantize: quantize.map(|format| match format {
-                Quantize::Q8_0 => Format::Q8_0,
-                Quantize::Q4_0 => Format::Q4_0,
-            }),
+            quantize: quantize.map(Format::from),
+            kv: kv.map_or(default.kv, Format::from),
             ..default
         }
     }
