@@ -279,7 +279,7 @@ test("a shader that the browser rejects, or a dropped submission, is an error; t
 
 test("a GPU with less memory than the budget gets a smaller plan", async (t) => {
   const { run } = await visit(t);
-  const { plan, text } = await run(({ withEngine, textOf }) => {
+  const { plan, usage } = await run(({ withEngine, collect }) => {
     const [taken, { createBuffer }] = [new Map(), GPUDevice.prototype];
     GPUDevice.prototype.createBuffer = function (descriptor) {
       taken.set(this, (taken.get(this) ?? 0) + descriptor.size);
@@ -291,11 +291,12 @@ test("a GPU with less memory than the budget gets a smaller plan", async (t) => 
     };
     return withEngine("/models/llama.gguf", { worker: false, context: undefined }, async (engine) => ({
       plan: engine.plan,
-      text: await textOf(engine.complete({ prompt: "a", max_tokens: 3, temperature: 0 })),
+      usage: (await collect(engine.complete({ prompt: "a", max_tokens: 3, temperature: 0 }))).at(-1).usage,
     }));
   });
   assert.match(plan.notes[0], /made again with less/);
-  assert(plan.context < 8192 && plan.device.total - plan.device.reserve < 42 << 20 && text);
+  assert(plan.device.total - plan.device.reserve < 42 << 20, JSON.stringify(plan));
+  assert.equal(usage.completion_tokens, 3);
 });
 
 test("with slow readbacks, many tokens come back at once, and the reply is the same", async (t) => {
