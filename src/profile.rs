@@ -31,6 +31,10 @@ impl std::fmt::Display for Kind {
     }
 }
 
+/// The families of kernels, as bits, that must do without a feature because the driver gets them wrong with it:
+/// integer dot products; subgroups; and more workgroup memory than the floor.
+pub(crate) type Avoided = [u128; 3];
+
 /// A device's limits and memory, in bytes. The default is what WebGPU guarantees everywhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -57,6 +61,11 @@ pub struct Profile {
     /// Further GPUs, which take the model's later layers. See [`Device::join`](crate::Device::join).
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<Profile>,
+    #[serde(skip)]
+    pub(crate) avoided: Avoided,
+    /// Makes every matvec the variant for so many rows, so that a small matrix can check a large one's kernel.
+    #[serde(skip)]
+    pub(crate) matvec_rows: Option<usize>,
 }
 
 impl Default for Profile {
@@ -72,6 +81,8 @@ impl Default for Profile {
             subgroups: false,
             integer_dot: false,
             peers: Vec::new(),
+            avoided: Avoided::default(),
+            matvec_rows: None,
         }
     }
 }

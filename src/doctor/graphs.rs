@@ -1,45 +1,80 @@
 //! The graphs of the kernel cases. F32 embedding tables supply each op's random inputs.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::subject::{Ending, Mixture, Recipe};
 use crate::file::Tensor;
 use crate::graph::*;
 use crate::quant::{self, Format};
+use crate::weights::Weights;
 
-/// Rows in the tables of inputs.
-pub(super) const INPUTS: usize = 211;
-
-/// A graph under construction, with the bytes of its random weights.
+/// A graph under construction, with the recipes of its random weights.
 pub(super) struct Bench {
     pub builder: Builder,
-    pub bytes: Vec<u8>,
+    /// Rows in the tables of inputs.
+    pub inputs: usize,
+    /// Each tensor's format and bytes, and its deviation unless it holds decays.
+    tensors: Vec<(Format, Range<usize>, Option<f32>)>,
     pub rng: fastrand::Rng,
     /// The slot that holds each sequence's state.
     pub slots: HashMap<u32, u32>,
 }
 
 impl Bench {
-    fn tensor(&mut self, format: Format, rows: usize, cols: usize, deviation: f32) -> Tensor {
-        let offset = self.bytes.len();
-        self.bytes.resize(offset + format.bytes((rows * cols) as u64) as usize, 0);
-        quant::randomize(format, deviation, &mut self.rng, &mut self.bytes[offset..]);
+    pub(super) fn new(inputs: usize) -> Self {
+        let rng = fastrand::Rng::with_seed(7);
+        Self { builder: Builder::default(), inputs, tensors: Vec::new(), rng, slots: HashMap::new() }
+    }
+
+    fn end(&self) -> usize {
+        self.tensors.last().map_or(0, |(_, bytes, _)| bytes.end)
+    }
+
+    /// Makes the bytes of all tensors.
+    pub(super) fn fill(&mut self) -> Weights {
+        let mut all = vec![0; self.end()];
+        for (format, bytes, deviation) in self.tensors.iter().cloned() {
+            match deviation {
+                Some(deviation) => quant::randomize(format, deviation, &mut self.rng, &mut all[bytes]),
+                None => (0..8).cycle().zip(all[bytes].as_chunks_mut().0).for_each(|(power, bytes)| {
+                    *bytes = (-30.0 * 0.15f32.powi(power)).to_le_bytes();
+                }),
+            }
+        }
+        Weights::from_bytes(all)
+    }
+
+    fn tensor(&mut self, format: Format, rows: usize, cols: usize, deviation: impl Into<Option<f32>>) -> Tensor {
+        let offset = self.end();
+        self.tensors.push((format, offset..offset + format.bytes((rows * cols) as u64) as usize, deviation.into()));
         Tensor { name: "a test tensor".into(), format, rows, cols, file: 0, offset: offset as u64 }
     }
 
-    fn vector(&mut self, cols: usize) -> WeightId {
+    pub(super) fn vector(&mut self, cols: usize) -> WeightId {
         let tensor = self.tensor(Format::F32, 1, cols, 1.0);
         self.builder.vector(tensor)
     }
 
-    pub(super) fn matrix(&mut self, format: Format, rows: usize, cols: usize, biased: bool) -> Matrix {
+    /// From heads that forget at once to heads that hardly do.
+    pub(super) fn decays(&mut self, heads: usize) -> WeightId {
+        let tensor = self.tensor(Format::F32, 1, heads, None);
+        self.builder.vector(tensor)
+    }
+
+    /// A matrix that keeps the size of what it multiplies.
+    pub(super) fn weights(&mut self, format: Format, rows: usize, cols: usize) -> WeightId {
         let tensor = self.tensor(format, rows, cols, (cols as f32).sqrt().recip());
+        self.builder.matrix(tensor)
+    }
+
+    pub(super) fn matrix(&mut self, format: Format, rows: usize, cols: usize, biased: bool) -> Matrix {
         let scale = (format == Format::NVFP4).then(|| self.vector(rows));
-        Matrix { weight: self.builder.matrix(tensor), scale, bias: biased.then(|| self.vector(rows)) }
+        Matrix { weight: self.weights(format, rows, cols), scale, bias: biased.then(|| self.vector(rows)) }
     }
 
     pub(super) fn input(&mut self, format: Format, cols: usize, size: f32) -> ValueId {
-        let tensor = self.tensor(format, INPUTS, cols, size);
+        let tensor = self.tensor(format, self.inputs, cols, size);
         let table = self.builder.matrix(tensor);
         self.builder.embed(table)
     }
@@ -70,7 +105,7 @@ impl Bench {
         }
     }
 
-    fn columns(&mut self, first: usize, count: usize, size: f32) -> Columns {
+    pub(super) fn columns(&mut self, first: usize, count: usize, size: f32) -> Columns {
         Columns { value: self.input(Format::F32, (first + count + 4).next_multiple_of(4), size), first, count }
     }
 
@@ -149,11 +184,6 @@ impl Bench {
             output: self.builder.value(channels),
         };
         self.builder.push(Op::Conv(conv));
-        // From heads that forget at once to heads that hardly do.
-        let (start, decay) = (self.bytes.len(), self.vector(shape.heads));
-        for (head, bytes) in self.bytes[start..].as_chunks_mut().0.iter_mut().enumerate() {
-            *bytes = (-30.0 * 0.15f32.powi(head as i32)).to_le_bytes();
-        }
         let rule = if delta {
             Rule::Delta { beta_at: 1, epsilon: 1e-6 }
         } else {
@@ -164,7 +194,7 @@ impl Bench {
             starts: if delta { [0, keys, 2 * keys] } else { [values + keys, values, 0] },
             rates: self.columns(1 + shape.heads, shape.heads, 2.0),
             rate_bias: self.vector(shape.heads),
-            decay,
+            decay: self.decays(shape.heads),
             rule,
             state: self.builder.state(State::Memories(shape)),
             output: self.builder.value(values),

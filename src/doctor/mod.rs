@@ -5,19 +5,26 @@
 //! a stray write shows.
 
 mod graphs;
+mod miniature;
+mod passes;
 mod steps;
 mod subject;
+#[cfg(test)]
+pub(crate) mod tests;
+mod trial;
+mod vet;
 
 use self::subject::{Ending, Look, Mixture, Recipe, Subject};
+use self::trial::Trial;
+pub(crate) use self::vet::vet;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::exec::{cpu, gpu};
 use crate::graph::{Activation, Heads, Memories, Pairs};
+use crate::kernel::loops;
 use crate::plan::Plan;
 use crate::plan::program::Layout;
 use crate::profile::{Kind, Profile};
 use crate::quant::Format;
-use crate::step::Step;
 
 /// One op, in one shape, with the kernels that one sort of device gets.
 #[derive(Clone, Debug)]
@@ -73,8 +80,26 @@ pub fn shaders(profile: &Profile) -> Result<Vec<(String, String)>> {
 }
 
 pub(crate) fn cases_for(variant: &str, profile: Profile) -> Vec<Case> {
-    let case = |subject: Subject| Case { name: format!("{variant}: {subject}"), profile: profile.clone(), subject };
-    subjects().into_iter().map(case).collect()
+    let case = |subject: Subject, note| Case {
+        name: format!("{variant}: {subject}{note}"),
+        profile: profile.clone(),
+        subject,
+    };
+    let long = longest_loops().into_iter().map(|subject| case(subject, ", long loops"));
+    subjects().into_iter().map(|subject| case(subject, "")).chain(long).collect()
+}
+
+/// Sizes up to the bounds of `kernel/loops.rs`.
+fn longest_loops() -> [Subject; 6] {
+    let deep = |format, size, depth| Subject::Deep { heads: Heads { format, ..Heads::new(2, 1, size) }, depth };
+    [
+        deep(Format::F16, 128, 120_000),
+        deep(Format::Q4_0, 64, 120_000),
+        deep(Format::F16, 8, 2_000_000),
+        Subject::Product { format: Format::Q4_0, rows: 8, cols: loops::COLUMNS, ending: Ending::Normed, size: 1.0 },
+        Subject::Sample { vocabulary: 262_144 },
+        Subject::Sample { vocabulary: loops::VOCABULARY },
+    ]
 }
 
 fn subjects() -> Vec<Subject> {
@@ -174,97 +199,21 @@ impl Case {
     pub async fn run(&self, device: &Device) -> Result<Verdict> {
         let adapter =
             device.adapters.first().ok_or_else(|| Error::Invalid("the CPU has no kernels to check".into()))?;
-        let (plan, layout, setup) = self.plan()?;
+        let (plan, layout, mut setup) = self.plan()?;
         let rounds_inputs = layout.kernels.iter().any(|kernel| kernel.constant("INTEGER") == 1);
-        let mut gpu =
-            gpu::Executor::load(adapter, &plan.profile, layout, (&plan.graph, &setup.weights), &mut |_| {}).await?;
-        gpu.poison().await?;
-        let mut exact = setup.graph.clone();
-        exact.weights.iter_mut().for_each(|weight| weight.format = Format::F32);
-        let sizes = crate::plan::host::Sizes { threads: 1, ..plan.sizes.on_host() };
-        let cpu = cpu::Executor::load(&exact, &setup.weights, sizes, &mut |_| {}).await?;
-
-        let mut trial = Trial { gpu, cpu, plan, errors: Vec::new(), most_tokens: 0 };
-        for step in &setup.steps {
-            trial.step(step, setup.look).await?;
-        }
-        let worst = trial.errors.iter().copied().fold(0.0, f32::max);
-        Ok(match setup.look {
-            Look::Draws => {
-                Verdict { error: trial.errors.iter().sum::<f32>() / trial.errors.len() as f32, tolerance: 0.01 }
-            }
-            _ if rounds_inputs => Verdict { error: worst, tolerance: 3e-2 },
-            // Two devices may round a key or a value to different neighbours.
-            _ => match setup.graph.caches.first().map(|heads| heads.format) {
-                Some(Format::Q4_0) => Verdict { error: worst, tolerance: 8e-2 },
-                Some(Format::Q8_0) => Verdict { error: worst, tolerance: 1e-2 },
-                Some(_) if matches!(self.subject, Subject::Attention { .. }) => {
-                    Verdict { error: worst, tolerance: 3e-3 }
-                }
-                _ => Verdict { error: worst, tolerance: 1e-4 },
-            },
-        })
+        let trial =
+            Trial { plan: &plan, weights: &setup.bench.fill(), steps: &setup.steps, look: setup.look, guarded: true };
+        // Two devices may round a key or a value to different neighbours.
+        let tolerance = match (self.subject, setup.look) {
+            (_, Look::Draws) => 0.01,
+            _ if rounds_inputs => 3e-2,
+            (Subject::Attention { heads: Heads { format: Format::Q4_0, .. }, .. }, _) => 8e-2,
+            (Subject::Attention { heads: Heads { format: Format::Q8_0, .. }, .. }, _) => 1e-2,
+            (Subject::Attention { .. }, _) => 3e-3,
+            // The same few values are added a million times, so their f32 roundings do not cancel.
+            (Subject::Deep { .. }, _) => 2e-2,
+            _ => 1e-4,
+        };
+        Ok(Verdict { error: trial.run(adapter, layout).await?, tolerance })
     }
-}
-
-struct Trial {
-    gpu: gpu::Executor,
-    cpu: cpu::Executor,
-    plan: Plan,
-    errors: Vec<f32>,
-    most_tokens: usize,
-}
-
-impl Trial {
-    async fn step(&mut self, step: &Step, look: Look) -> Result<()> {
-        self.cpu.run(step)?;
-        self.gpu.submit(step)?;
-        let cells = self.gpu.collect().await?;
-        let (graph, tokens) = (&self.plan.graph, step.tokens.len());
-        self.most_tokens = self.most_tokens.max(tokens);
-        match look {
-            Look::Value => {
-                let (id, width) = (graph.head.input, graph.widths[graph.head.input.0]);
-                let found = self.gpu.hidden_buffer().await?;
-                untouched(&found[self.most_tokens * width..])?;
-                self.errors.extend(found.chunks(width).zip(self.cpu.value(id, tokens).chunks(width)).map(distance));
-            }
-            Look::Logits => {
-                let rows: Vec<usize> = (0..tokens).rev().collect();
-                let [mut found, mut expected] = [(); 2].map(|()| vec![0.0; tokens * graph.vocabulary()]);
-                self.gpu.logits(&rows, &mut found).await?;
-                self.cpu.logits(&rows, &mut expected)?;
-                untouched(&self.gpu.beyond_logits(self.most_tokens).await?)?;
-                // A row can be one number near zero, so all rows are measured together.
-                self.errors.push(distance((&found, &expected)));
-            }
-            Look::Draws => {
-                let differs = |cell: u32| f32::from(cells[cell as usize] != self.cpu.drawn(cell));
-                self.errors.extend(step.draws.iter().map(|draw| differs(draw.cell)));
-                for ((draw, found), expected) in step.draws.iter().zip(&self.gpu.scores).zip(&self.cpu.scores) {
-                    let Some(count) = draw.extras.top.map(|count| count as usize) else { continue };
-                    let near = |a: &f32, b: &f32| (a - b).abs() <= 1e-3 * b.abs().max(1.0);
-                    let agree = near(&found.taken, &expected.taken)
-                        && found.ids[..count] == expected.ids[..count]
-                        && found.top[..count].iter().zip(&expected.top).all(|(a, b)| near(a, b));
-                    self.errors.push(f32::from(!agree));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-fn untouched(guard: &[f32]) -> Result<()> {
-    if guard.iter().all(|word| word.to_bits() == u32::MAX) {
-        return Ok(());
-    }
-    Err(Error::Device("a kernel wrote outside its output".into()))
-}
-
-/// The relative error of a row; infinite if it holds NaN.
-fn distance((found, expected): (&[f32], &[f32])) -> f32 {
-    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>();
-    let error = squares(&mut found.iter().zip(expected).map(|(a, b)| a - b)) / squares(&mut expected.iter().copied());
-    if error.is_nan() { f32::INFINITY } else { error.sqrt() as f32 }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::graphs::{Bench, INPUTS};
+use super::graphs::Bench;
 use super::subject::BATCH;
 use crate::step::{Draw, Extras, MAX_TOP, PAGE, Role, Sampling, Slots, Step, Token, Tweak, WIDTH};
 
@@ -11,7 +11,7 @@ impl Bench {
     pub(super) fn step(&mut self, role: Role, runs: &[(Range<usize>, &[u32])]) -> Step {
         let mut step = Step { role, ..Step::default() };
         for (positions, pages) in runs {
-            let tokens = positions.clone().map(|_| Token::Known(self.rng.u32(..INPUTS as u32)));
+            let tokens = positions.clone().map(|_| Token::Known(self.rng.u32(..self.inputs as u32)));
             step.push_run(tokens, positions.start, pages);
             // A sequence is known by its first page. Some steps leave a checkpoint behind.
             let slot = self.slots.entry(pages[0]).or_insert(2 * (pages[0] % WIDTH as u32));
@@ -51,12 +51,25 @@ impl Bench {
         steps
     }
 
+    /// Three pages stand in turn for all before `depth`, so that losing any part of the keys changes the answer.
+    pub(super) fn deep_steps(&mut self, depth: usize) -> Vec<Step> {
+        let count = depth / PAGE;
+        let pages: Vec<u32> = (0..count).map(|page| (3 * page / count) as u32).chain([3]).collect();
+        let filling =
+            [0..2 * PAGE, 2 * PAGE..3 * PAGE].map(|positions| self.step(Role::Prefill, &[(positions, &[0, 1, 2])]));
+        let start = count * PAGE;
+        let deep = [(Role::Prefill, start..start + 3), (Role::Decode, start + 3..start + 5)];
+        filling.into_iter().chain(deep.map(|(role, positions)| self.step(role, &[(positions, &pages)]))).collect()
+    }
+
     /// Draws under every kind of filter. Some tokens, and some recent ones, are the previous step's draws.
-    pub(super) fn sampling_steps(&mut self, vocabulary: usize) -> Vec<Step> {
-        let steps = (0..24).map(|index| {
-            let mut step = self.step(Role::Decode, &[(0..WIDTH - index % 3, &[0])]);
+    pub(super) fn sampling_steps(&mut self, vocabulary: usize, count: usize, width: usize) -> Vec<Step> {
+        // The ids that are banned and penalised.
+        let few = vocabulary.min(300) as u32;
+        let steps = (0..count).map(|index| {
+            let mut step = self.step(Role::Decode, &[(0..width - index % width.min(3), &[0])]);
             let (cells, earlier) = ((index % 2 * WIDTH) as u32, ((index + 1) % 2 * WIDTH) as u32);
-            step.banned.extend((0..300).step_by(2).filter(|_| index % 4 == 1));
+            step.banned.extend((1..few).step_by(2).filter(|_| index % 4 == 1));
             for row in 0..step.tokens.len() {
                 let rng = &mut self.rng;
                 let sampling = Sampling {
@@ -68,12 +81,16 @@ impl Bench {
                 };
                 let first = step.recent.len();
                 if sampling.repeat_penalty != 1.0 {
-                    step.recent.extend((0..rng.usize(1..60)).map(|_| Token::Known(rng.u32(..300))));
+                    step.recent.extend((0..rng.usize(1..60)).map(|_| Token::Known(rng.u32(..few))));
                     step.recent.extend((index > 0).then_some(Token::Drawn(earlier)));
                 }
-                let (limit, noise) = ((vocabulary - 9 * (row % 2)) as u32, rng.u32(..));
+                let (limit, noise) = (vocabulary.saturating_sub(9 * (row % 2)).max(1) as u32, rng.u32(..));
                 let recent = first..step.recent.len();
-                let extras = if index % 4 == 2 { self.extras(&mut step, limit, earlier) } else { Extras::default() };
+                let extras = if index % 4 == 2 && limit > 270 {
+                    self.extras(&mut step, limit, earlier)
+                } else {
+                    Extras::default()
+                };
                 step.draws.push(Draw { row, cell: cells + row as u32, sampling, limit, noise, recent, extras });
             }
             step

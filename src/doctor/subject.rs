@@ -1,15 +1,13 @@
 //! What the kernel cases check, and how each is set up.
 
-use std::collections::HashMap;
 use std::fmt;
 
 use super::graphs::Bench;
-use crate::graph::{Activation, Builder, Graph, Head, Heads, Memories, Pairs};
+use crate::graph::{Activation, Graph, Head, Heads, Memories, Pairs};
 use crate::plan::Options;
 use crate::plan::program::Stage;
 use crate::quant::Format;
 use crate::step::{PAGE, Role, Step, WIDTH};
-use crate::weights::Weights;
 
 pub(super) const BATCH: usize = 150;
 const FAR: usize = 1_000_000;
@@ -74,6 +72,11 @@ pub(super) enum Subject {
         split: bool,
         extras: bool,
     },
+    /// A few tokens that attend to `depth` others.
+    Deep {
+        heads: Heads,
+        depth: usize,
+    },
     Encoder,
     Blend(Recipe),
     /// The last field of these two is a binding limit.
@@ -111,6 +114,9 @@ impl fmt::Display for Subject {
                 let notes = [(window.is_some(), "window"), (split, "split cache"), (extras, "norms, cap and sinks")];
                 notes.iter().filter(|note| note.0).try_for_each(|note| write!(f, ", {}", note.1))
             }
+            Self::Deep { heads, depth } => {
+                write!(f, "attention at depth {depth}, heads of {}, {}", heads.size, heads.format)
+            }
             Self::Encoder => write!(f, "attention in both directions"),
             Self::Blend(recipe) => write!(f, "blend {recipe:?}"),
             Self::Recurrence { shape: Memories { heads, key_size, value_size, .. }, delta, .. } => {
@@ -135,6 +141,14 @@ pub(crate) enum Look {
 }
 
 impl Look {
+    /// Whether this is the stage whose result is compared.
+    pub(super) fn checks(self, stage: Stage) -> bool {
+        matches!(
+            (self, stage),
+            (Self::Value, Stage::Body(_)) | (Self::Logits, Stage::Head) | (Self::Draws, Stage::Sample)
+        )
+    }
+
     pub(super) fn needs(self, stage: Stage) -> bool {
         match stage {
             Stage::Body(role) => role == Role::Decode || self == Self::Value,
@@ -147,7 +161,7 @@ impl Look {
 
 pub(crate) struct Setup {
     pub graph: Graph,
-    pub weights: Weights,
+    pub(super) bench: Bench,
     pub options: Options,
     pub steps: Vec<Step>,
     pub look: Look,
@@ -155,12 +169,7 @@ pub(crate) struct Setup {
 
 impl Subject {
     pub(super) fn set_up(self) -> Setup {
-        let mut bench = Bench {
-            builder: Builder::default(),
-            bytes: Vec::new(),
-            rng: fastrand::Rng::with_seed(7),
-            slots: HashMap::new(),
-        };
+        let mut bench = Bench::new(211);
         let mut options = Options { context: Some(3 * PAGE), batch: BATCH, parallel: WIDTH, ..Options::default() };
         let (mut look, mut head) = (Look::Value, (Format::F32, 4));
         let (input, cols, steps) = match self {
@@ -180,6 +189,10 @@ impl Subject {
                 }
                 let output = bench.attention(heads, pairs, extras, true);
                 (output, heads.heads * heads.size, bench.attention_steps(depth, options.batch))
+            }
+            Self::Deep { heads, depth } => {
+                (options.context, options.kv) = (Some(depth + PAGE), heads.format);
+                (bench.attention(heads, Pairs::Halves, false, true), heads.heads * heads.size, bench.deep_steps(depth))
             }
             Self::Encoder => {
                 let output = bench.attention(Heads::new(3, 3, 32), Pairs::Halves, false, false);
@@ -205,13 +218,15 @@ impl Subject {
                 (qkv, 24, vec![bench.step(Role::Decode, &[(FAR..FAR + 5, &vec![0; FAR / PAGE + 1])])])
             }
             Self::Sample { vocabulary } => {
-                (look, head, options.max_binding) = (Look::Draws, (Format::F32, vocabulary), Some(600_000));
-                (bench.input(Format::F32, 32, 3.0), 32, bench.sampling_steps(vocabulary))
+                (look, head, options.max_binding) =
+                    (Look::Draws, (Format::F32, vocabulary), Some(600_000.max(12 * vocabulary as u64)));
+                let (cols, steps) = if vocabulary > 100_000 { (8, 6) } else { (32, 24) };
+                (bench.input(Format::F32, cols, 3.0), cols, bench.sampling_steps(vocabulary, steps, WIDTH))
             }
         };
         let matrix = bench.matrix(head.0, head.1, cols, false);
         let cap = matches!(self, Self::Head { rows: 7 }).then_some(1.0);
-        let graph = bench.builder.finish(Head { input, norm: None, matrix, cap });
-        Setup { graph, weights: Weights::from_bytes(bench.bytes), options, steps, look }
+        let graph = std::mem::take(&mut bench.builder).finish(Head { input, norm: None, matrix, cap });
+        Setup { graph, bench, options, steps, look }
     }
 }

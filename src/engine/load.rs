@@ -3,6 +3,7 @@
 use super::Engine;
 use super::embed::Embedder;
 use crate::device::Device;
+use crate::doctor::vet;
 use crate::error::{Bytes, Error, Result};
 use crate::exec::{Executor, Refusal};
 use crate::model::Model;
@@ -44,15 +45,36 @@ impl Origin {
         Executor::load(&self.device.adapters, &self.plan, &self.weights, progress).await
     }
 
+    /// Plans again for as long as a GPU gets one of the plan's kernels wrong, and returns the notes that say so.
+    async fn check_kernels(&mut self, model: &Model) -> Result<Vec<String>> {
+        let (mut notes, mut gpu) = (Vec::new(), 0);
+        while let Some(layout) = self.plan.layouts.get(gpu) {
+            let mut profile = self.plan.profile.clone();
+            let own = profile.gpu_mut(gpu);
+            gpu = match Box::pin(vet(&self.device.adapters[gpu], own, &self.plan.graph, layout)).await? {
+                None => gpu + 1,
+                Some((simpler, note)) => {
+                    *own = simpler;
+                    self.plan = self.plan.again(model, &profile)?;
+                    notes.push(note);
+                    0
+                }
+            };
+        }
+        Ok(notes)
+    }
+
     /// Loads, and plans again with less memory for as long as a GPU refuses what it was said to have.
     async fn load_or_lower(&mut self, model: &Model, progress: &mut impl FnMut(Progress)) -> Result<Executor> {
-        let mut retries = 0..RETRIES;
+        let (mut retries, mut notes) = (0..RETRIES, Vec::new());
         loop {
+            notes.extend(self.check_kernels(model).await?);
             let total = self.plan.report.device.weights + self.plan.report.host.weights;
             let Refusal { error, full } =
                 match self.load(|done| progress(Progress::Load { done: done.min(total), total })).await {
                     Ok(executor) => {
                         progress(Progress::Load { done: total, total });
+                        self.plan.report.notes.append(&mut notes);
                         return Ok(executor);
                     }
                     Err(refusal) => refusal,
@@ -70,7 +92,8 @@ impl Engine {
     /// Takes the plan's memory, and fills it with the model's weights, which are downloaded first if need be.
     ///
     /// If a GPU turns out to have less memory than its profile says, the plan is made again for less, before any
-    /// weights go up. [`Engine::report`] has the plan that was loaded, with a note.
+    /// weights go up. So it is with simpler kernels, if its driver gets one wrong in the check that each has to pass
+    /// once on a device. [`Engine::report`] has the plan that was loaded, with a note.
     pub async fn load(model: &Model, device: Device, plan: Plan, mut progress: impl FnMut(Progress)) -> Result<Self> {
         plan.report().require_fit()?;
         if plan.layouts.len() != device.adapters.len() || !plan.graph.is_of(&model.graph()?) {

@@ -11,6 +11,7 @@ mod hub;
 #[cfg(not(target_family = "wasm"))]
 mod local;
 mod metadata;
+mod places;
 mod safetensors;
 mod source;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use folder::{Folder, shard_names};
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use local::{model_name, open};
 pub(crate) use metadata::{Metadata, Value, from_json, standard_json};
+pub(crate) use places::user_cache;
 pub(crate) use source::Source;
 
 use crate::error::Result;

@@ -50,6 +50,8 @@ impl Kernel {
             let _ = writeln!(composer.out, "const TABLE = array({});", words.join(", "));
         }
         composer.import(self.source);
+        #[cfg(test)]
+        crate::doctor::tests::miscompile(self, &mut composer.out);
         composer.out
     }
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod compose;
 mod layout;
+pub(crate) mod loops;
 mod mixing;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,7 @@ mod variants;
 
 pub(crate) use attention::Layer;
 pub(crate) use layout::{NOT_FINITE, Part, Results, batch_bytes, write_batch};
-pub(crate) use variants::{EXPERT_STARTS, Finish, Inputs, Linear, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
+pub(crate) use variants::{EXPERT_STARTS, Finish, Inputs, Linear, MATVEC_ROWS, SAMPLE_BLOCK, SAMPLE_CHUNKS, Target};
 
 use crate::quant::{Format, GROUP, Tiling};
 
@@ -61,6 +62,11 @@ impl Kernel {
         self.constants.iter().find(|(each, _)| *each == name).map_or(0, |(_, value)| *value)
     }
 
+    /// The bit that it shares with the kernels that fall back to a simpler variant when it does.
+    pub(crate) fn family(&self) -> u128 {
+        family(self.source, self.format)
+    }
+
     /// A short name for reports, such as `matvec Q4_K integer`.
     pub(crate) fn label(&self) -> String {
         let format = self.format.map(|format| format!(" {format}")).unwrap_or_default();
@@ -68,6 +74,23 @@ impl Kernel {
         let experts = if self.format.is_some() && self.constant("USED") > 0 { " experts" } else { "" };
         let cache = ["", "", " q8_0", "", " q4_0"][self.constant("PACK")];
         format!("{}{format}{integer}{experts}{cache}", self.source)
+    }
+}
+
+/// Products have a family for each format, and other kernels one for each source.
+fn family(source: &str, format: Option<Format>) -> u128 {
+    let formats = Format::ALL.len();
+    1 << match (source, format) {
+        ("matvec", Some(format)) => format as usize,
+        ("matmul", Some(format)) => formats + format as usize,
+        _ => {
+            2 * formats
+                + compose::SOURCES
+                    .iter()
+                    .take_while(|(name, _)| *name != source)
+                    .filter(|(name, _)| !name.contains('/'))
+                    .count()
+        }
     }
 }
 

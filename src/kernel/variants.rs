@@ -4,9 +4,9 @@
 //! workgroup's threads as SIMD lanes, pays dearly for barriers and for loads that differ between lanes, and so wants
 //! each thread to keep whole rows to itself. Both come from the same source.
 
-use super::Kernel;
+use super::{Kernel, family};
 use crate::graph::{Activation, Index};
-use crate::profile::{Kind, Profile};
+use crate::profile::{Avoided, Kind, Profile};
 use crate::quant::{Format, GROUP};
 
 /// Logits that share one peak in `sample_peaks.wgsl`.
@@ -15,6 +15,8 @@ pub(crate) const SAMPLE_BLOCK: usize = 256;
 pub(crate) const SAMPLE_CHUNKS: usize = 4;
 /// Words before the tiles that `experts_group.wgsl` writes: where each of up to 1,024 experts' start, and their end.
 pub(crate) const EXPERT_STARTS: usize = 1025;
+/// Heights of a matrix that between them get every variant of the matvec.
+pub(crate) const MATVEC_ROWS: [usize; 3] = [2048, 4096, 8192];
 
 /// What happens to a linear op's products.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,6 +95,8 @@ pub(crate) struct Target {
     subgroups: bool,
     integer_dot: bool,
     workgroup_memory: usize,
+    avoided: Avoided,
+    matvec_rows: Option<usize>,
     /// Multiply-adds that take about a tenth of a second on a slow device of this kind.
     pub submission_work: u64,
 }
@@ -104,15 +108,29 @@ impl Target {
             subgroups: profile.subgroups,
             integer_dot: profile.integer_dot,
             workgroup_memory: profile.workgroup_memory as usize,
+            avoided: profile.avoided,
+            matvec_rows: profile.matvec_rows,
             submission_work: if profile.kind == Kind::Discrete { 100_000_000_000 } else { 20_000_000_000 },
         }
+    }
+
+    /// The device as one family of kernels may use it.
+    fn seen_by(mut self, source: &str, format: Option<Format>) -> Self {
+        let [integer_dot, subgroups, memory] = self.avoided.map(|all| all == 0 || all & family(source, format) == 0);
+        self.integer_dot &= integer_dot;
+        self.subgroups &= subgroups;
+        if !memory {
+            self.workgroup_memory = Profile::default().workgroup_memory as usize;
+        }
+        self
     }
 
     /// Threads in the workgroups of kernels whose threads work alone.
     pub(crate) const THREADS: usize = 64;
 
     pub(super) fn reducing(self, kernel: Kernel) -> Kernel {
-        kernel.with(&[("SUBGROUPS", self.subgroups.into())])
+        let subgroups = self.seen_by(kernel.source, kernel.format).subgroups;
+        kernel.with(&[("SUBGROUPS", subgroups.into())])
     }
 
     /// Bytes of workgroup memory that `lib/reduce.wgsl` takes.
@@ -134,13 +152,15 @@ impl Target {
     }
 
     /// A matvec for `tokens` at once, or for as many of them as workgroup memory allows.
-    pub(crate) fn matvec(self, linear: Linear, tokens: usize) -> Kernel {
+    pub(crate) fn matvec(mut self, linear: Linear, tokens: usize) -> Kernel {
+        self = self.seen_by("matvec", Some(linear.format));
         // Tokens seldom share an expert, so each pair has workgroups of its own.
         let (tokens, all_rows) = match linear.inputs {
             Inputs::Pairs { used, .. } => (1, linear.rows * used),
             _ => (tokens, linear.rows),
         };
-        let integer = self.multiplies_bytes(linear.format) && self.subgroups && !self.software;
+        let all_rows = self.matvec_rows.unwrap_or(all_rows);
+        let integer = self.integer_dot && !linear.format.is_float() && self.subgroups && !self.software;
         let span = linear.format.spec().integers.map_or(1, |integers| integers.span);
         let groups = linear.cols.div_ceil(GROUP);
         let (lanes, slices) = if self.software { (32, 1) } else { (8, (groups / span).next_power_of_two()) };
@@ -148,7 +168,8 @@ impl Target {
         let threads = lanes * slices;
 
         // More rows a thread reuse activations better, as long as a few hundred workgroups are left to fill the device.
-        let most_rows = if self.software { 2 } else { (all_rows / 2048).clamp(if integer { 1 } else { 2 }, 4) };
+        let most_rows =
+            if self.software { 2 } else { (all_rows / MATVEC_ROWS[0]).clamp(if integer { 1 } else { 2 }, 4) };
         let least_rows = if linear.paired() { 16usize.div_ceil(lanes) } else { 1 };
         let rows = (1 << most_rows.min(8 / tokens.max(span)).ilog2()).max(least_rows);
 
@@ -176,7 +197,7 @@ impl Target {
 
     /// Whether a matmul over this format takes its input as bytes.
     pub(crate) fn multiplies_bytes(self, format: Format) -> bool {
-        self.integer_dot && !format.is_float()
+        self.seen_by("matmul", Some(format)).integer_dot && !format.is_float()
     }
 
     /// Bytes of one token in the buffer that `prepare` fills.
@@ -211,7 +232,7 @@ impl Target {
         let tile = self.tile_tokens(linear.inputs, tokens);
         let narrow = tile <= 16;
         let integer = self.multiplies_bytes(linear.format);
-        let roomy = self.workgroup_memory >= 32 << 10;
+        let roomy = self.seen_by("matmul", Some(linear.format)).workgroup_memory >= 32 << 10;
         let (lanes, rows, teams, tokens) = match (self.software, narrow) {
             (true, _) => (16, 2, 1, tile),
             (false, true) => (16, 2, 8, tile / 8),

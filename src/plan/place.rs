@@ -150,7 +150,8 @@ fn most_tokens(graph: &Graph, memory: &Memory, target: Target) -> Result<usize> 
     Ok(memory
         .how_many(4 * widest.unwrap_or(0) as u64, "a token's activations")?
         .min(MAX_GRID / workgroups)
-        .min(in_time))
+        .min(in_time)
+        .min(target.tokens_within_loops(graph)?))
 }
 
 /// Places an op's matrices, or cuts them to pass through `window`, with at most `together` experts in a shard.

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Listed, Listing, is_hash};
 use crate::error::{Error, Result};
+use crate::file::places::{path_variable, user_cache};
 
 const TREE_VERSION: u32 = 1;
 
@@ -34,16 +35,9 @@ struct Tree {
     files: BTreeMap<String, Listed>,
 }
 
-/// A path from the environment, where a leading `~` stands for the home folder.
-pub(super) fn path_variable(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(std::env::var_os(name).filter(|path| !path.is_empty())?);
-    Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
-}
-
 /// `HF_HOME`, or its default.
 pub(super) fn home() -> Option<PathBuf> {
-    let caches = || path_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    path_variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
+    path_variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
 }
 
 impl Cache {

@@ -12,9 +12,10 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::cache::{home, path_variable};
+use super::cache::home;
 use super::{Listed, Listing, is_hash, variable};
 use crate::error::{Error, Result};
+use crate::file::places::path_variable;
 
 const MAX_REDIRECTS: usize = 8;
 /// Pages of a listing, which hold 1,000 files each.

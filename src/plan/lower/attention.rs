@@ -14,7 +14,7 @@ use crate::step::PAGE;
 /// The most keys that one prefill dispatch attends to, which bounds its time at any depth.
 pub(in crate::plan) const KEY_WINDOW: usize = 4096;
 /// The most positions that it looks through for those keys, and the most pages that one split of a decode dispatch
-/// does. These keep a thread's loops well within the 65,535 rounds after which Mesa 22's lavapipe silently ends them.
+/// does. These keep a thread's loops short (`kernel/loops.rs`).
 const KEY_SEARCH: usize = 1 << 16;
 const SPLIT_PAGES: usize = 1024;
 
