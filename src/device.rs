@@ -12,6 +12,27 @@ pub struct Device {
     profile: Profile,
 }
 
+/// How much of an app's own device an engine may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sharing {
+    budget: u64,
+    work: u64,
+}
+
+impl Sharing {
+    /// So many bytes, with the driver's reserve; and 4 billion multiply-adds at a time.
+    pub fn new(budget: u64) -> Self {
+        Self { budget, work: 4_000_000_000 }
+    }
+
+    /// The multiply-adds after which the engine lets the app's work in. Reading a byte counts as 16. The batch is
+    /// lowered so that no matrix takes more, and a frame waits for less than twice this.
+    #[must_use]
+    pub fn work(self, work: u64) -> Self {
+        Self { work, ..self }
+    }
+}
+
 impl Device {
     /// A discrete GPU, else an integrated one, else the CPU. Never a software adapter: the CPU executor is faster.
     pub async fn best() -> Result<Self> {
@@ -23,6 +44,23 @@ impl Device {
         Self::all().await.into_iter().find(|device| !device.adapters.is_empty()).ok_or_else(|| {
             Error::Device("no GPU was found\n  install a Vulkan driver for your GPU, or use --device cpu".into())
         })
+    }
+
+    /// A device that an app has opened, and goes on rendering with. Its handlers of errors and of loss stay its own.
+    /// If it is lost, every request fails, and the app must load the model on its next device.
+    ///
+    /// # Errors
+    /// If its limits are below WebGPU's defaults.
+    pub fn from_wgpu(
+        adapter: &wgpu::Adapter,
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+        sharing: Sharing,
+    ) -> Result<Self> {
+        let adapter = gpu::Adapter::adopt(adapter, device, queue)?;
+        let found = adapter.profile(host_memory());
+        let memory = Some(sharing.budget.min(found.memory.unwrap_or(u64::MAX)));
+        Ok(Self { profile: Profile { memory, max_work: Some(sharing.work), ..found }, adapters: vec![adapter] })
     }
 
     /// The CPU executor, which needs no driver.

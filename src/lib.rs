@@ -20,7 +20,7 @@ pub mod synthetic;
 mod text;
 mod weights;
 
-pub use device::Device;
+pub use device::{Device, Sharing};
 pub use engine::{EmbedOptions, Engine, Event, Finish, Intake, Logprobs, Outcome, Prepared, Progress, Request};
 pub use error::{Alternative, Bytes, Error, Result};
 pub use exec::gpu::{Allocations, KernelTime};
@@ -34,3 +34,5 @@ pub use quant::Format;
 pub use session::{Occupancy, RequestId};
 pub use step::{Role, Sampling};
 pub use text::{ChatOptions, Constraint, Effort, Encoding, Message, Prompt, Tokenizer, Tool, ToolCall, ToolChoice};
+/// The version of wgpu that [`Device::from_wgpu`] takes.
+pub use wgpu;

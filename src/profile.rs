@@ -58,6 +58,9 @@ pub struct Profile {
     pub subgroups: bool,
     /// Whether the hardware has a dot product of packed bytes.
     pub integer_dot: bool,
+    /// On a device that an app renders with, the most work at a time. See [`Sharing::work`](crate::Sharing::work).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_work: Option<u64>,
     /// Further GPUs, which take the model's later layers. See [`Device::join`](crate::Device::join).
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<Profile>,
@@ -80,6 +83,7 @@ impl Default for Profile {
             workgroup_memory: 16 << 10,
             subgroups: false,
             integer_dot: false,
+            max_work: None,
             peers: Vec::new(),
             avoided: Avoided::default(),
             matvec_rows: None,
@@ -107,6 +111,7 @@ impl Profile {
             kind: self.kind,
             memory: self.memory,
             host_memory: self.host_memory,
+            max_work: self.max_work,
             peers: self.peers.iter().map(Self::portable).collect(),
             max_buffer: self.max_buffer.min(floor.max_buffer),
             max_binding: self.max_binding.min(floor.max_binding),

@@ -48,7 +48,11 @@ pub(super) struct Placement {
 pub(super) fn limit_sizes(graph: &Graph, gpu: &Profile, sizes: Sizes) -> Result<Sizes> {
     let mut memory = Memory::new(gpu);
     let (logit_rows, _) = shard::logits(&mut memory, graph.vocabulary())?;
-    Ok(sizes.within(graph, most_tokens(graph, &memory, Target::of(gpu))?, logit_rows))
+    Ok(sizes.within(
+        graph,
+        most_tokens(graph, &memory, sizes.context, gpu.max_work.unwrap_or(10 * Target::of(gpu).submission_work))?,
+        logit_rows,
+    ))
 }
 
 /// Places one GPU's share of the graph, apart from what [`Placement::stream`] adds.
@@ -129,8 +133,8 @@ fn experts(graph: &Graph) -> impl Iterator<Item = &Experts> {
 }
 
 /// The largest batch whose activations fit a binding, whose workgroups fit a grid, and whose longest dispatch stays
-/// clear of the driver's watchdog.
-fn most_tokens(graph: &Graph, memory: &Memory, target: Target) -> Result<usize> {
+/// within `work`, which is clear of the driver's watchdog.
+fn most_tokens(graph: &Graph, memory: &Memory, context: usize, work: u64) -> Result<usize> {
     let of_experts = experts(graph).flat_map(|op| scratch::expert_widths(graph, op).map(|width| width * op.used));
     let widest = of_experts.chain(graph.widths.iter().copied()).max();
     // Prefill attention has a workgroup for at least each 8 queries of a KV head.
@@ -143,10 +147,10 @@ fn most_tokens(graph: &Graph, memory: &Memory, target: Target) -> Result<usize> 
         Op::Linear { matrices, .. } => matrices.iter().map(size).sum(),
         Op::GatedLinear { gate, up, .. } => size(gate) + size(up),
         Op::Experts(op) => 2 * size(&op.up) / op.count as u64 * op.used as u64,
-        Op::Attention(op) => (2 * graph.widths[op.output.0] * KEY_WINDOW) as u64,
+        Op::Attention(op) => (2 * graph.widths[op.output.0] * KEY_WINDOW.min(context)) as u64,
         _ => 1,
     });
-    let in_time = (10 * target.submission_work / products.max().unwrap_or(1)).clamp(1, MAX_GRID as u64) as usize;
+    let in_time = (work / products.max().unwrap_or(1)).clamp(1, MAX_GRID as u64) as usize;
     Ok(memory
         .how_many(4 * widest.unwrap_or(0) as u64, "a token's activations")?
         .min(MAX_GRID / workgroups)

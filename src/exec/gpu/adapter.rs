@@ -1,10 +1,11 @@
 //! Finds wgpu's adapters and describes them to the planner.
 
+use crate::error::{Error, Result};
 use crate::profile::{Kind, Profile};
 
-/// One GPU, through one API.
+/// One GPU, through one API; with the device and the queue that an app has opened on it, if those are to be used.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Adapter(pub(super) wgpu::Adapter);
+pub(crate) struct Adapter(pub(super) wgpu::Adapter, pub(super) Option<(wgpu::Device, wgpu::Queue)>);
 
 /// What only the native APIs tell.
 #[derive(Default)]
@@ -27,13 +28,31 @@ impl Adapter {
             // A browser offers one adapter, and unasked it is the one that saves power.
             let power_preference = wgpu::PowerPreference::HighPerformance;
             let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
-            return instance.request_adapter(&options).await.into_iter().map(Self).collect();
+            return instance.request_adapter(&options).await.into_iter().map(|adapter| Self(adapter, None)).collect();
         }
-        instance.enumerate_adapters(backends).await.into_iter().map(Self).collect()
+        instance.enumerate_adapters(backends).await.into_iter().map(|adapter| Self(adapter, None)).collect()
+    }
+
+    pub(crate) fn adopt(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        let limits = device.limits();
+        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        if limits.max_storage_buffers_per_shader_stage < 8
+            || threads < 256
+            || limits.max_compute_workgroup_storage_size < 16 << 10
+        {
+            return Err(Error::Device(
+                "the app's device has limits below WebGPU's defaults\n  open it with `wgpu::Limits::default()` or better".into(),
+            ));
+        }
+        Ok(Self(adapter.clone(), Some((device.clone(), queue.clone()))))
     }
 
     pub(crate) fn profile(&self, host_memory: Option<u64>) -> Profile {
-        let (info, limits, facts) = (self.0.get_info(), self.0.limits(), super::native::facts(&self.0));
+        let (info, facts) = (self.0.get_info(), super::native::facts(&self.0));
+        let (limits, features) = match &self.1 {
+            Some((device, _)) => (device.limits(), device.features()),
+            None => (self.0.limits(), self.0.features()),
+        };
         let kind = match info.device_type {
             wgpu::DeviceType::DiscreteGpu => Kind::Discrete,
             wgpu::DeviceType::Cpu => Kind::Software,
@@ -49,7 +68,7 @@ impl Adapter {
             max_binding: limits.max_storage_buffer_binding_size.min(u32::MAX.into()),
             host_memory,
             workgroup_memory: limits.max_compute_workgroup_storage_size,
-            subgroups: self.0.features().contains(wgpu::Features::SUBGROUP),
+            subgroups: features.contains(wgpu::Features::SUBGROUP),
             integer_dot: facts.integer_dot,
             ..Profile::default()
         }

@@ -12,6 +12,8 @@ pub(super) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     name: String,
+    /// Whether the device is an app's, whose handlers of errors are its own.
+    is_adopted: bool,
     /// The first thing that went wrong. wgpu would panic for want of a handler.
     pub failure: Arc<OnceLock<Failure>>,
 }
@@ -20,6 +22,12 @@ pub(super) struct Failure {
     cause: String,
     /// Whether a lack of memory can explain it. Drivers also show that by losing the device, or by dropping work.
     pub may_be_memory: bool,
+}
+
+impl From<wgpu::Error> for Failure {
+    fn from(error: wgpu::Error) -> Self {
+        Self { cause: error.to_string(), may_be_memory: matches!(error, wgpu::Error::OutOfMemory { .. }) }
+    }
 }
 
 /// A buffer on its way to being mapped.
@@ -41,13 +49,19 @@ impl Mapping {
 #[cfg(target_family = "wasm")]
 impl Drop for Context {
     fn drop(&mut self) {
-        self.device.destroy();
+        if !self.is_adopted {
+            self.device.destroy();
+        }
     }
 }
 
 impl Context {
     /// Opens the adapter with no more than the profile allows, so that wgpu itself holds the plan to it.
     pub(super) async fn open(adapter: &Adapter, profile: &Profile) -> Result<Self> {
+        let (name, failure) = (profile.name.clone(), Arc::new(OnceLock::new()));
+        if let Some((device, queue)) = adapter.1.clone() {
+            return Ok(Self { device, queue, name, is_adopted: true, failure });
+        }
         // In a browser an adapter gives only one device.
         #[cfg(target_family = "wasm")]
         let adapter = &Adapter::all().await.pop().unwrap_or_else(|| adapter.clone());
@@ -68,21 +82,43 @@ impl Context {
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 4 << 20..4 << 20 },
             ..wgpu::DeviceDescriptor::default()
         };
-        let name = profile.name.clone();
         let (device, queue) = adapter.0.request_device(&descriptor).await.map_err(|cause| {
             Error::Device(format!("cannot open {name}: {cause}\n  update its driver, or choose another with --device"))
         })?;
 
-        let failure = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (Arc::clone(&failure), Arc::clone(&failure));
-        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
-            let may_be_memory = matches!(error, wgpu::Error::OutOfMemory { .. });
-            _ = on_error.set(Failure { cause: error.to_string(), may_be_memory });
-        }));
+        device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(Failure::from(error))));
         device.set_device_lost_callback(move |_, message| {
             _ = on_loss.set(Failure { cause: format!("the device was lost: {message}"), may_be_memory: true });
         });
-        Ok(Self { device, queue, name, failure })
+        Ok(Self { device, queue, name, is_adopted: false, failure })
+    }
+
+    /// Creates something. On an app's device that keeps its errors from the app's handler, which may panic. A
+    /// browser's only logs them, and there the first submission's proof fails instead.
+    pub(super) fn create<T>(&self, create: impl FnOnce(&wgpu::Device) -> T) -> Result<T> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let is_guarded = self.is_adopted && !cfg!(target_family = "wasm");
+        let scopes =
+            is_guarded.then(|| [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind)));
+        let created = create(&self.device);
+        for error in scopes.into_iter().flatten().rev().filter_map(|scope| pollster::block_on(scope.pop())) {
+            _ = self.failure.set(error.into());
+        }
+        self.check().map(|()| created)
+    }
+
+    /// Submits commands. On an app's device it first waits for those `before`, so that frames never queue behind more.
+    pub(super) fn submit(
+        &self,
+        commands: wgpu::CommandEncoder,
+        before: &Option<wgpu::SubmissionIndex>,
+    ) -> Option<wgpu::SubmissionIndex> {
+        if self.is_adopted && before.is_some() {
+            // The failure is remembered.
+            _ = self.drive(before);
+        }
+        self.queue.submit([commands.finish()])
     }
 
     /// Records a failure, after which the device is not trusted again, and returns the first that there was.

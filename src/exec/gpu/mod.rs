@@ -65,6 +65,7 @@ pub(crate) struct Executor {
     proof: u32,
     /// Multiply-adds after which a submission is cut.
     submission_work: u64,
+    latest: Option<wgpu::SubmissionIndex>,
     words: Vec<u32>,
     /// A step of draws alone, which names rows of logits.
     rows: Step,
@@ -124,7 +125,8 @@ impl Executor {
             collected: 0,
             serial: 0,
             proof: 0,
-            submission_work: Target::of(profile).submission_work,
+            submission_work: profile.max_work.unwrap_or(Target::of(profile).submission_work).max(1),
+            latest: None,
             words: Vec::with_capacity(layout.staging.batch.size as usize / 4),
             rows: Step::default(),
             scores: Default::default(),
@@ -378,7 +380,8 @@ impl Executor {
         self.proof = self.proof.wrapping_add(self.serial);
         #[cfg(test)]
         let encoder = if tests::drops_this_submission() { self.encoder() } else { encoder };
-        let index = self.context.queue.submit([encoder.finish()]);
+        let index = self.context.submit(encoder, &self.latest);
+        self.latest.clone_from(&index);
         self.turn_ring(&index);
         index
     }

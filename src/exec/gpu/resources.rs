@@ -19,7 +19,6 @@ pub(super) struct Resources {
 
 impl Resources {
     pub(super) fn create(context: &Context, layout: &Layout) -> Result<Self> {
-        let device = &context.device;
         let buffers: Vec<_> =
             layout.buffers.iter().map(|buffer| create_buffer(context, buffer)).collect::<Result<_>>()?;
 
@@ -27,17 +26,16 @@ impl Resources {
         let mut bindings = vec![&[][..]; layout.kernels.len()];
         layout.dispatches.iter().for_each(|dispatch| bindings[dispatch.kernel] = &dispatch.bindings);
         let jobs: Vec<_> = layout.kernels.iter().zip(bindings).collect();
-        let (groups, pipelines): (Vec<_>, _) =
-            map_in_parallel(&jobs, |&(kernel, bindings)| compile(device, kernel, bindings)).into_iter().unzip();
-        context.check()?;
+        let compiled =
+            map_in_parallel(&jobs, |&(kernel, bindings)| context.create(|device| compile(device, kernel, bindings)));
+        let (groups, pipelines): (Vec<_>, _) = compiled.into_iter().collect::<Result<_>>()?;
 
         let mut known = HashMap::new();
         let bind_groups = layout.dispatches.iter().map(|dispatch| {
-            let create = || bind(device, &groups[dispatch.kernel], &buffers, &dispatch.bindings);
+            let create = || bind(&context.device, &groups[dispatch.kernel], &buffers, &dispatch.bindings);
             known.entry(&dispatch.bindings).or_insert_with(create).clone()
         });
-        let bind_groups = bind_groups.collect();
-        context.check()?;
+        let bind_groups = context.create(|_| bind_groups.collect())?;
         Ok(Self { buffers, pipelines, bind_groups })
     }
 
@@ -71,8 +69,7 @@ fn create_buffer(context: &Context, buffer: &Buffer) -> Result<wgpu::Buffer> {
     };
     let (label, mapped_at_creation) = (Some(buffer.label.as_str()), buffer.purpose == Purpose::Upload);
     let descriptor = wgpu::BufferDescriptor { label, size: buffer.size, usage, mapped_at_creation };
-    let created = context.device.create_buffer(&descriptor);
-    context.check().map(|()| created)
+    context.create(|device| device.create_buffer(&descriptor))
 }
 
 fn compile(
