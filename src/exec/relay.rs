@@ -76,8 +76,10 @@ impl Relay {
 
     /// Takes the oldest step to its end, and younger ones as far as they can follow.
     pub(super) async fn collect(&mut self) -> Result<[u32; CELLS]> {
-        let outcome = self.finish_oldest().await;
-        self.is_broken |= !matches!(outcome, Ok(()) | Err(Error::NonFinite));
+        // The mark stays if this future is dropped half-way.
+        let was_broken = std::mem::replace(&mut self.is_broken, true);
+        let outcome = if was_broken { Err(super::lost()) } else { self.finish_oldest().await };
+        self.is_broken = !matches!(outcome, Ok(()) | Err(Error::NonFinite));
         self.trips.pop_front();
         outcome.map(|()| self.cells)
     }

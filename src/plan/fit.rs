@@ -61,7 +61,7 @@ impl Planner<'_> {
         } else if let Some((context, spill)) = self.useful_context(wanted)? {
             found = self.fit(context, spill)?;
         }
-        found.map_or_else(|| self.with_sizes(wanted, self.options.batch, |settled| settled.attempt(0)), Ok)
+        found.map_or_else(|| self.with_sizes(wanted, self.options.batch, |settled| settled.attempt(&[])), Ok)
     }
 
     /// The context to take when `wanted` was not asked for, and does not fit on the GPUs.
@@ -97,15 +97,15 @@ impl Planner<'_> {
         loop {
             let is_last = batch <= LEAST_BATCH;
             let found = self.with_sizes(context, batch, |settled| {
-                let mut attempt = settled.attempt(0)?;
-                let mut spilled = 0;
+                let mut attempt = settled.attempt(&[])?;
+                let mut spilled = Vec::new();
                 // Scratch may push out some weights, but not a great share of them.
                 while spills
                     && (is_last || attempt.report.device.scratch <= self.room() / 4)
                     && let Some(excess) = attempt.report.excess()
-                    && let Some(more) = settled.anatomy.spill_more(spilled, excess)
+                    && let Some(more) = settled.anatomy.spill_more(&spilled, excess)
                 {
-                    (spilled, attempt) = (more, settled.attempt(more)?);
+                    (attempt, spilled) = (settled.attempt(&more)?, more);
                 }
                 Ok(attempt)
             })?;
@@ -152,7 +152,10 @@ impl Planner<'_> {
 
     /// Options under which the model fits, with weights on the host or without.
     pub(super) fn alternatives(self, context: usize, spill: Spill) -> Result<Vec<Alternative>> {
-        let offer = |options: String, effect: &str| Alternative { options, effect: effect.into() };
+        let host = if spill == Spill::AsNeeded { ", with weights on the host" } else { "" };
+        let offer = |options: String, effect: &str| Alternative { options, effect: format!("{effect}{host}") };
+        // Left open, the context would be chosen anew.
+        let same = if self.options.context.is_none() { format!(" -c {context}") } else { String::new() };
         let shorter = self.longest_context(context, spill);
         let mut found = Vec::from_iter(shorter.map(|context| offer(format!("-c {context}"), "a shorter context")));
         let mut longest = shorter;
@@ -161,7 +164,7 @@ impl Planner<'_> {
             graph.cache_in(kv);
             let planner = Planner { graph: &graph, ..self };
             if planner.fit(context, spill)?.is_some() {
-                found.push(offer(name, "a coarser cache"));
+                found.push(offer(name + &same, "a coarser cache"));
                 break;
             }
             if let Some(context) = planner.longest_context(context, spill).filter(|&each| Some(each) > longest) {
@@ -174,8 +177,18 @@ impl Planner<'_> {
             graph.quantize(format);
             let shrinks = graph.weights.iter().zip(&self.graph.weights).any(|(new, old)| new.bytes() < old.bytes());
             if shrinks && (Planner { graph: &graph, ..self }).fit(context, spill)?.is_some() {
-                let options = format!("--quantize {}", format.name().to_lowercase());
+                let options = format!("--quantize {}{same}", format.name().to_lowercase());
                 found.push(offer(options, "smaller weights, and slightly worse answers"));
+                break;
+            }
+        }
+        let fewer = std::iter::successors(Some(self.options.parallel / 2), |count| Some(count / 2));
+        // Requests share the cache; only state and sliding windows are each one's own.
+        let have_seats = !self.graph.states.is_empty() || self.graph.window().is_some();
+        for parallel in fewer.take_while(|&count| count > 0 && have_seats) {
+            let options = Options { parallel, ..self.options.clone() };
+            if (Planner { options: &options, ..self }).fit(context, spill)?.is_some() {
+                found.push(offer(format!("--parallel {parallel}{same}"), "fewer requests at once"));
                 break;
             }
         }
@@ -185,10 +198,9 @@ impl Planner<'_> {
     /// The CPU, if this is for a GPU and the host has room for everything.
     pub(super) fn host_alternative(self, context: usize) -> Result<Option<Alternative>> {
         let cpu = Profile { kind: Kind::Cpu, ..self.profile.clone() };
-        let options = Options { memory: None, ..self.options.clone() };
         let fits = self.profile.kind != Kind::Cpu
             && cpu.host_memory.is_some()
-            && Planner { profile: &cpu, options: &options, ..self }.fit(context, Spill::Never)?.is_some();
+            && Planner { profile: &cpu, ..self }.fit(context, Spill::Never)?.is_some();
         Ok(fits
             .then(|| Alternative { options: "--device cpu".into(), effect: "runs on the CPU, which is slower".into() }))
     }
@@ -202,8 +214,8 @@ struct Settled<'a> {
 }
 
 impl Settled<'_> {
-    /// The plan with so many of the anatomy's units on the host.
-    fn attempt(&self, spilled: usize) -> Result<Attempt> {
+    /// The plan with these of the anatomy's units on the host.
+    fn attempt(&self, spilled: &[usize]) -> Result<Attempt> {
         let (Planner { graph, profile, options }, sizes) = (self.planner, self.sizes);
         if profile.kind == Kind::Cpu {
             let host =
@@ -263,7 +275,13 @@ impl Settled<'_> {
             }
             report = Report::new(self.planner, sizes, gpus, host);
         }
-        Ok(Attempt { sizes, split, layouts, report, spilled: (spilled > 0).then(|| self.anatomy.describe(spilled)) })
+        Ok(Attempt {
+            sizes,
+            split,
+            layouts,
+            report,
+            spilled: (!spilled.is_empty()).then(|| self.anatomy.describe(spilled)),
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::program::{ALIGNMENT, Buffer, Content, Purpose, Slice};
+use super::program::{ALIGNMENT, BYTE_WORK, Buffer, Content, Purpose, Slice};
 use crate::error::{Bytes, Error, Result};
 use crate::kernel::Part;
 use crate::profile::Profile;
@@ -21,6 +21,8 @@ pub(super) struct Memory {
     /// The most bytes that one piece may have.
     pub limit: u64,
     pub max_buffer: u64,
+    /// The most bytes that one dispatch should read, if frames wait behind it.
+    pub at_a_time: u64,
     /// The budget, less the reserve.
     pub room: u64,
     /// The largest piece so far that a kernel binds.
@@ -40,6 +42,7 @@ impl Memory {
         Self {
             limit,
             max_buffer,
+            at_a_time: profile.max_work.map_or(u64::MAX, |work| work / BYTE_WORK),
             room: room(profile),
             largest_binding: 0,
             buffers: Vec::new(),

@@ -158,8 +158,9 @@ impl Plan {
         let Attempt { sizes, split, layouts, mut report, spilled } = planner.choose(wanted)?;
         if !report.fits {
             report.alternatives = planner.alternatives(wanted, Spill::Never)?;
-            if report.alternatives.is_empty() {
-                report.alternatives = planner.alternatives(wanted, Spill::AsNeeded)?;
+            for other in planner.alternatives(wanted, Spill::AsNeeded)? {
+                let is_new = report.alternatives.iter().all(|known| known.options != other.options);
+                report.alternatives.extend(is_new.then_some(other));
             }
             report.alternatives.extend(planner.host_alternative(wanted)?);
         } else if spilled.is_some() {

@@ -48,11 +48,7 @@ pub(super) struct Placement {
 pub(super) fn limit_sizes(graph: &Graph, gpu: &Profile, sizes: Sizes) -> Result<Sizes> {
     let mut memory = Memory::new(gpu);
     let (logit_rows, _) = shard::logits(&mut memory, graph.vocabulary())?;
-    Ok(sizes.within(
-        graph,
-        most_tokens(graph, &memory, sizes.context, gpu.max_work.unwrap_or(10 * Target::of(gpu).submission_work))?,
-        logit_rows,
-    ))
+    Ok(sizes.within(graph, most_tokens(graph, &memory, gpu, sizes.context)?, logit_rows))
 }
 
 /// Places one GPU's share of the graph, apart from what [`Placement::stream`] adds.
@@ -90,7 +86,8 @@ pub(super) fn place(
     let head = head_shards.into_iter().map(|shard| (shard, finish)).collect();
     let head_norm = graph.head.norm.filter(|_| has_head).map(|norm| norm.weight);
     let vectors = place_vectors(graph, memory, visiting.iter().flat_map(|(_, op)| op.vectors()).chain(head_norm))?;
-    let scratch = scratch::place(graph, &visiting, memory, Target::of(gpu), sizes)?;
+    let scratch =
+        scratch::place(graph, (&visiting, has_head.then_some(graph.head.input)), memory, Target::of(gpu), sizes)?;
 
     let streamed = visiting.iter().filter(|&&(at, _)| split.resident.sites[at] != site);
     let window = place_window(graph, memory, streamed.flat_map(|(_, op)| op.matrices()));
@@ -133,8 +130,10 @@ fn experts(graph: &Graph) -> impl Iterator<Item = &Experts> {
 }
 
 /// The largest batch whose activations fit a binding, whose workgroups fit a grid, and whose longest dispatch stays
-/// within `work`, which is clear of the driver's watchdog.
-fn most_tokens(graph: &Graph, memory: &Memory, context: usize, work: u64) -> Result<usize> {
+/// clear of the driver's watchdog, or within what an app allows.
+fn most_tokens(graph: &Graph, memory: &Memory, gpu: &Profile, context: usize) -> Result<usize> {
+    let target = Target::of(gpu);
+    let work = gpu.max_work.unwrap_or(10 * target.submission_work);
     let of_experts = experts(graph).flat_map(|op| scratch::expert_widths(graph, op).map(|width| width * op.used));
     let widest = of_experts.chain(graph.widths.iter().copied()).max();
     // Prefill attention has a workgroup for at least each 8 queries of a KV head.

@@ -11,6 +11,8 @@ use crate::step::{PAGE, Role, Step};
 pub(crate) const ALIGNMENT: u64 = 256;
 /// Workgroups along one axis of a grid.
 pub(crate) const MAX_GRID: usize = 65_535;
+/// Reading a byte takes about as long as so many multiply-adds.
+pub(crate) const BYTE_WORK: u64 = 16;
 
 /// What a buffer is for, which decides its usage and its line in the report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

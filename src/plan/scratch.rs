@@ -6,7 +6,7 @@ use super::Sizes;
 use super::memory::Memory;
 use super::program::{Axis, Count, Extent, Purpose, Slice};
 use crate::error::Result;
-use crate::graph::{Experts, Graph, Matrix, Op};
+use crate::graph::{Experts, Graph, Matrix, Op, ValueId};
 use crate::kernel::{EXPERT_STARTS, Inputs, SAMPLE_BLOCK, Target};
 
 /// Experts work in slices once their hidden rows would take more than this.
@@ -47,16 +47,21 @@ pub(super) fn expert_widths(graph: &Graph, op: &Experts) -> [usize; 2] {
     [graph.weight(op.down.weight).tensor.cols, graph.widths[op.output.0]]
 }
 
-/// `ops` are those that this GPU ever runs, with their numbers.
+/// `ops` are those that this GPU ever runs, with their numbers; `head` is the head's input, if it has that.
 pub(super) fn place(
     graph: &Graph,
-    ops: &[(usize, &Op)],
+    (ops, head): (&[(usize, &Op)], Option<ValueId>),
     memory: &mut Memory,
     target: Target,
     sizes: Sizes,
 ) -> Result<Scratch> {
     let (registers, widths) = graph.registers();
-    let mut buffers = Vec::from_iter(widths.iter().map(|width| 4 * width * sizes.batch));
+    let mut buffers = vec![0; widths.len()];
+    let values =
+        ops.iter().map(|(_, op)| op.values()).flat_map(|([first, second], output)| [first, second, Some(output)]);
+    for ValueId(value) in values.chain([head]).flatten() {
+        buffers[registers[value]] = buffers[registers[value]].max(4 * graph.widths[value] * sizes.batch);
+    }
     let (lives, mut workshops) = (graph.lives(), Vec::new());
     let prepared_bytes = |matrix: &Matrix, normed: bool, rows: usize| {
         let weight = graph.weight(matrix.weight);

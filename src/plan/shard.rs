@@ -78,7 +78,8 @@ impl<'a> Stack<'a> {
         let weight = graph.weight(self.matrices[0].weight);
         let band = (TILING.tile_bytes(weight.format, weight.tensor.cols) * self.stride()) as u64;
         let fitting = memory.how_many(band, &format!("a tile of {}", weight.tensor.name))?;
-        Ok((band, self.window.map_or(fitting, |window| fitting.min((window.size / band) as usize))))
+        let most = memory.at_a_time.min(self.window.map_or(u64::MAX, |window| window.size));
+        Ok((band, (most / band).clamp(1, fitting as u64) as usize))
     }
 
     /// The most whole experts that a shard can have, or one if each must be cut.

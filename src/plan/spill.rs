@@ -82,20 +82,43 @@ impl<'a> Anatomy<'a> {
         self.bytes.iter().sum()
     }
 
-    /// How many units must be on the host to free `bytes` more than `spilled` of them do. `None` if none is left.
-    pub(super) fn spill_more(&self, spilled: usize, bytes: u64) -> Option<usize> {
-        let mut freed = 0;
-        let enough = self.units[spilled..].iter().position(|(_, ops)| {
-            freed += ops.iter().map(|&at| self.bytes[at]).sum::<u64>();
-            freed >= bytes
-        });
-        (spilled < self.units.len()).then(|| enough.map_or(self.units.len(), |last| spilled + last + 1))
+    fn unit_bytes(&self, unit: usize) -> u64 {
+        self.units[unit].1.iter().map(|&at| self.bytes[at]).sum()
     }
 
-    /// Puts the first `spilled` units on the host, and the rest on GPUs that have so much room each.
-    pub(super) fn split(&self, spilled: usize, room: &[u64]) -> Split {
+    /// The bytes of an op's weights that one token reads.
+    fn traffic(&self, at: usize) -> f64 {
+        let share = if let Op::Experts(op) = &self.graph.ops[at] { op.used as f64 / op.count as f64 } else { 1.0 };
+        self.bytes[at] as f64 * share
+    }
+
+    /// The units to put on the host, to free `bytes` more than those in `spilled` do. `None` if all are there.
+    pub(super) fn spill_more(&self, spilled: &[usize], bytes: u64) -> Option<Vec<usize>> {
+        let mut due = spilled.iter().map(|&unit| self.unit_bytes(unit)).sum::<u64>() + bytes;
+        let take = |units: &mut dyn Iterator<Item = usize>, due: &mut u64| {
+            Vec::from_iter(
+                units.take_while(|&unit| std::mem::replace(due, due.saturating_sub(self.unit_bytes(unit))) > 0),
+            )
+        };
+        let all = due;
+        let mut units = take(&mut (0..self.units.len()), &mut due);
+        // One layer's experts can be gigabytes. For want of a little room, a small dense matrix costs less speed.
+        if let Some((&last, others)) = units.split_last().filter(|(last, _)| self.units[**last].0 == Tier::Experts) {
+            let mut due = all - others.iter().map(|&unit| self.unit_bytes(unit)).sum::<u64>();
+            let dense =
+                take(&mut (last..self.units.len()).filter(|&unit| self.units[unit].0 == Tier::FeedForwards), &mut due);
+            let traffic = |unit: &usize| self.traffic(self.units[*unit].1[0]);
+            if due == 0 && dense.iter().map(traffic).sum::<f64>() < traffic(&last) {
+                units = [others, &dense].concat();
+            }
+        }
+        (units != spilled).then_some(units)
+    }
+
+    /// Puts the `spilled` units on the host, and the rest on GPUs that have so much room each.
+    pub(super) fn split(&self, spilled: &[usize], room: &[u64]) -> Split {
         let mut on_host = vec![false; self.bytes.len()];
-        self.units[..spilled].iter().flat_map(|unit| &unit.1).for_each(|&at| on_host[at] = true);
+        spilled.iter().flat_map(|&unit| &self.units[unit].1).for_each(|&at| on_host[at] = true);
         let gpus = self.deal(&on_host, room);
         let sites = |stays: &dyn Fn(usize) -> bool| {
             Vec::from_iter((0..gpus.len()).map(|at| if on_host[at] && stays(at) { Site::Host } else { gpus[at] }))
@@ -105,8 +128,7 @@ impl<'a> Anatomy<'a> {
         // Each weight should meet enough tokens, and an expert's meet only their share of them.
         let (mut all, mut used) = (0.0, 0.0);
         for at in (0..gpus.len()).filter(|&at| on_host[at] && streams(at)) {
-            let share = if let Op::Experts(op) = &self.graph.ops[at] { op.used as f64 / op.count as f64 } else { 1.0 };
-            (all, used) = (all + self.bytes[at] as f64, used + self.bytes[at] as f64 * share);
+            (all, used) = (all + self.bytes[at] as f64, used + self.traffic(at));
         }
         Split {
             resident: Tour::new(self.graph, sites(&|_| true)),
@@ -137,8 +159,8 @@ impl<'a> Anatomy<'a> {
         self.blocks.iter().zip(deal(high)).flat_map(|(block, gpu)| block.clone().map(move |_| Site::Gpu(gpu))).collect()
     }
 
-    /// What the first `spilled` units are, for people.
-    pub(super) fn describe(&self, spilled: usize) -> String {
+    /// What the `spilled` units are, for people.
+    pub(super) fn describe(&self, spilled: &[usize]) -> String {
         let tiers = [
             (Tier::Tables, "the embeddings"),
             (Tier::Experts, "the experts"),
@@ -147,10 +169,12 @@ impl<'a> Anatomy<'a> {
             (Tier::Layers, "the layers"),
         ];
         let named = tiers.into_iter().filter_map(|(tier, name)| {
-            let bytes = |units: &[(Tier, Vec<usize>)]| -> u64 {
-                units.iter().filter(|unit| unit.0 == tier).flat_map(|unit| &unit.1).map(|&at| self.bytes[at]).sum()
-            };
-            match (bytes(&self.units[..spilled]), bytes(&self.units)) {
+            let of_tier = (0..self.units.len()).filter(|&unit| self.units[unit].0 == tier);
+            let moved = of_tier.clone().filter(|unit| spilled.contains(unit));
+            match (
+                moved.map(|unit| self.unit_bytes(unit)).sum::<u64>(),
+                of_tier.map(|unit| self.unit_bytes(unit)).sum::<u64>(),
+            ) {
                 (0, _) => None,
                 (moved, all) if moved == all => Some(name.to_string()),
                 (moved, all) => Some(format!("{}% of {name}", (100 * moved / all).max(1))),

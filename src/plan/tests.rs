@@ -192,6 +192,26 @@ fn a_larger_batch_costs_only_its_own_scratch() {
 }
 
 #[test]
+fn a_little_more_scratch_does_not_push_out_a_layer_of_experts() {
+    let (model, card) = (nemotron(), card(31_500, 384));
+    let [small, usual] = [32, 512].map(|batch| plan(&model, &card, &Options { batch, ..context(8192) }).report.device);
+    assert!(small.weights - usual.weights <= usual.scratch);
+}
+
+#[test]
+fn a_refusal_offers_the_host_and_fewer_requests() {
+    let refusal = |header: &Header, device: &Profile, options: &Options| {
+        let report = Plan::of_graph(crate::models::graph(header).unwrap(), 1 << 20, device, options).unwrap().report;
+        assert!(!report.fits);
+        Vec::from_iter(report.alternatives.into_iter().map(|each| format!("{}: {}", each.options, each.effect)))
+    };
+    let long = refusal(&llama(named("llama-13b")), &card(7800, 16), &context(32_768));
+    assert!(long.contains(&"--kv q8_0: a coarser cache, with weights on the host".into()), "{long:#?}");
+    let crowded = refusal(&nemotron(), &card(31_500, 384), &Options { parallel: 512, ..context(8192) });
+    assert!(crowded.iter().any(|each| each.starts_with("--parallel")), "{crowded:#?}");
+}
+
+#[test]
 fn layers_go_to_gpus_in_proportion_to_their_budgets() {
     let pair = Profile { peers: vec![card(4000, 16)], ..card(8000, 16) };
     let plan = whole(&llama(named("llama-13b")), &pair, &context(4096));

@@ -46,7 +46,8 @@ pub fn changed(options: &Options, alternative: &str) -> Options {
             ["-c", context] => options.context = context.parse().ok(),
             ["--kv", name] => options.kv = format(name),
             ["--quantize", name] => options.quantize = Some(format(name)),
-            ["--device", "cpu"] => options.memory = None,
+            ["--parallel", count] => options.parallel = count.parse().unwrap(),
+            ["--device", "cpu"] => {}
             _ => panic!("{alternative} is not understood"),
         }
     }

@@ -30,7 +30,7 @@ use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::kernel::{NOT_FINITE, Results, Target, write_batch};
 use crate::plan::pieces;
-use crate::plan::program::{Content, Extent, Layout, Purpose, Slice, Stage};
+use crate::plan::program::{BYTE_WORK, Content, Extent, Layout, Purpose, Slice, Stage};
 use crate::profile::Profile;
 use crate::step::{CELLS, Draw, Role, Scores, Step, Token, WIDTH};
 use crate::weights::Weights;
@@ -136,14 +136,15 @@ impl Executor {
             role: Role::Decode,
             layout,
         };
-        let mut encoder = executor.encoder();
+        let mut encoder = executor.begin(&Step::default())?;
         for (buffer, planned) in executor.resources.buffers.iter().zip(&executor.layout.buffers) {
             if !matches!(planned.purpose, Purpose::Upload | Purpose::Readback | Purpose::Exchange) {
                 encoder.clear_buffer(buffer, 0, None);
             }
         }
-        executor.context.queue.submit([encoder.finish()]);
-        executor.prove().await?;
+        executor.stamp(&mut encoder);
+        executor.end(encoder, 0, std::iter::empty());
+        executor.collect().await?;
         Ok(executor)
     }
 
@@ -324,9 +325,8 @@ impl Executor {
                 let dispatch = &self.layout.dispatches[index];
                 if dispatch.is_needed(extent) {
                     self.resources.dispatch(&mut pass, &self.layout, index, extent);
-                    // Reading a byte takes about as long as 16 multiply-adds.
                     let (products, bytes) = dispatch.work(extent);
-                    work += products.max(16 * bytes);
+                    work += products.max(BYTE_WORK * bytes);
                     allowance -= 1;
                 }
             }
