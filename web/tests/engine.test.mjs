@@ -19,10 +19,10 @@ test("the wasm module takes at most 1.4 MB gzipped", () => {
 // The tolerances are those of the native tests. A batch of 1 takes the decode kernels.
 for (const [name, options, tolerance] of [
   ["llama", { batch: 8, portable: true }, 4e-3],
-  ["hybrid", { batch: 512 }, 5e-2],
+  ["hybrid", { batch: 512, portable: false }, 5e-2],
   ["hybrid", { batch: 1, kv: "q8_0" }, 5e-2],
-  ["experts", { batch: 64 }, 4e-3],
-  ["experts", { batch: 1, max_binding: 400_000 }, 4e-3],
+  ["experts", { batch: 64, portable: false }, 4e-3],
+  ["experts", { batch: 1, max_binding: 400_000, portable: false }, 4e-3],
 ]) {
   test(`${name} matches the native CPU executor with ${JSON.stringify(options)}`, async (t) => {
     const [{ run }, { ids, logits }] = [await visit(t), reference(name)];
@@ -228,21 +228,26 @@ test("a plan whose sizes are beyond 32 bits is the native one", async (t) => {
 
 test("the GPU holds what the plan says, and dispose() frees it, on the page's thread too", async (t) => {
   const { run, page } = await visit(t);
-  const { planned, held, lost } = await run(async ({ withEngine, textOf }) => {
+  const { planned, held, lost, notes } = await run(async ({ withEngine, textOf }) => {
     const sizes = new Map();
     const { createBuffer } = GPUDevice.prototype;
     GPUDevice.prototype.createBuffer = function (descriptor) {
       sizes.set(this, (sizes.get(this) ?? 0) + descriptor.size);
       return createBuffer.call(this, descriptor);
     };
-    const { total, reserve } = await withEngine("/models/llama.gguf", { worker: false }, async (engine) => {
-      await textOf(engine.complete({ prompt: "a", max_tokens: 5 }));
-      return engine.plan.device;
-    });
+    const { device, notes } = await withEngine(
+      "/models/llama.gguf",
+      { worker: false, portable: false },
+      async (engine) => {
+        await textOf(engine.complete({ prompt: "a", max_tokens: 5 }));
+        return engine.plan;
+      },
+    );
     const lost = await Promise.all(Array.from(sizes.keys(), async (device) => (await device.lost).reason));
-    return { planned: total - reserve, held: Array.from(sizes.values()), lost };
+    return { notes, planned: device.total - device.reserve, held: Array.from(sizes.values()), lost };
   });
   assert(held.includes(planned), `${held} and ${planned}`);
+  assert.deepEqual(notes, [], "no kernel fails its check");
   assert.deepEqual(new Set(lost), new Set(["destroyed"]));
   assert.deepEqual(page.workers(), []);
 

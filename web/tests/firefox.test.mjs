@@ -14,7 +14,7 @@ test("Firefox runs SmolLM2 from its cache, and matches the native CPU executor",
       const messages = [{ role: "user", content: "What is the capital of France?" }];
       const answer = (engine) => textOf(engine.chat({ messages, temperature: 0, max_tokens: 10 }));
       const [text, cached, logits] = [
-        await withEngine("/models/smollm2.gguf", { batch: 512 }, answer),
+        await withEngine("/models/smollm2.gguf", { batch: 512, portable: false }, answer),
         await listCached(),
         [],
       ];

@@ -20,9 +20,9 @@ export function failure(promise) {
   return promise.then(() => Promise.reject(new Error("it did not fail")), describe);
 }
 
-/** A batch of 1 has the fewest kernels, and SwiftShader takes long over each. */
+/** These options compile the fewest kernels, and SwiftShader takes long over each. */
 export async function withEngine(source, options, use) {
-  const engine = await load(source, { context: 256, batch: 1, ...options });
+  const engine = await load(source, { context: 256, batch: 1, portable: true, ...options });
   try {
     return await use(engine);
   } finally {
