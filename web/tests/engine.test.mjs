@@ -1,10 +1,10 @@
 // The engine in Chromium: its answers, and the package's API.
 
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { gzipSync } from "node:zlib";
 import { ChatCompletionStream } from "openai/lib/ChatCompletionStream";
 import { reference, rowErrors, useChromium } from "./browsers.mjs";
 import { MODELS, WEB } from "./server.mjs";
@@ -12,7 +12,7 @@ import { MODELS, WEB } from "./server.mjs";
 const visit = useChromium();
 
 test("the wasm module takes at most 1.4 MB gzipped", () => {
-  const { length } = gzipSync(readFileSync(join(WEB, "dist/core_bg.wasm")), { level: 9 });
+  const { length } = execFileSync("gzip", ["-9c", join(WEB, "dist/core_bg.wasm")], { maxBuffer: 64 << 20 });
   assert(length <= 1_400_000, `${length} bytes`);
 });
 
