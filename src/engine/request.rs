@@ -97,7 +97,8 @@ impl Request {
         self
     }
 
-    /// Ends the reply before this text. A request can have up to 256 stop strings, of up to 4,096 bytes.
+    /// Ends the reply before this text. A request can have up to 256 stop strings, of up to 4,096 bytes. They cut
+    /// neither reasoning, nor a tool call, nor an answer under a constraint.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stops.push(text.into());
         self

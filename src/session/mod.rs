@@ -175,7 +175,7 @@ impl Scheduler {
         self.owed.retain(|owed| owed.id != id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
             let sequence = self.running.remove(index);
-            self.pages.retire(sequence.known(sequence.fed).collect(), sequence.holding);
+            self.pages.retire(sequence.known(sequence.fed).collect(), sequence.prompt, sequence.holding);
         }
     }
 

@@ -17,6 +17,8 @@ pub(super) struct Holding {
 /// Tokens whose keys, values and state are still there.
 struct Remnant {
     tokens: Vec<u32>,
+    /// The length of the prompt that they began as.
+    prompt: usize,
     holding: Holding,
 }
 
@@ -25,6 +27,13 @@ impl Remnant {
     fn reusable(&self, prompt: impl Iterator<Item = u32>, slots: &SlotPool) -> usize {
         let shared = self.tokens.iter().zip(prompt).take_while(|(a, b)| **a == *b).count();
         self.holding.seat.as_ref().map_or(shared, |seat| seat.deepest(shared, slots))
+    }
+
+    /// Whether to give up all but its first `saved` tokens, in order to save those. Its reply counts only against a
+    /// prompt that shares a mere opening with it.
+    fn is_worth_cutting(&self, saved: usize) -> bool {
+        let is_repeated = saved > 0 && saved + 1 >= self.prompt;
+        is_repeated || 2 * saved >= self.tokens.len().min(if saved < PAGE { usize::MAX } else { self.prompt })
     }
 }
 
@@ -89,16 +98,21 @@ impl Pages {
         self.seats.extend(holding.seat);
     }
 
+    /// Where seats do not bound them, each client of a crowd may come back. A lone sequence has only its last.
+    fn most_remnants(&self) -> usize {
+        if self.sizes.parallel == 1 { 1 } else { 8 * self.sizes.parallel }
+    }
+
     /// Keeps what a finished sequence computed, for a later prompt that begins with the same tokens.
-    pub(super) fn retire(&mut self, mut tokens: Vec<u32>, mut holding: Holding) {
+    pub(super) fn retire(&mut self, mut tokens: Vec<u32>, prompt: usize, mut holding: Holding) {
         tokens.truncate(holding.seat.as_ref().map_or(usize::MAX, |seat| seat.checkpoint));
         if tokens.is_empty() {
             return self.release(holding);
         }
         self.shrink(&mut holding.pages, tokens.len());
         holding.seat.iter_mut().for_each(|seat| seat.rest(seat.checkpoint, &mut self.slots));
-        self.remnants.push_back(Remnant { tokens, holding });
-        if self.remnants.len() > self.sizes.parallel
+        self.remnants.push_back(Remnant { tokens, prompt, holding });
+        if self.remnants.len() > self.most_remnants()
             && let Some(oldest) = self.remnants.pop_front()
         {
             self.release(oldest.holding);
@@ -106,15 +120,17 @@ impl Pages {
     }
 
     /// What a new sequence starts with, and how many of its tokens that covers. It takes over the remnant that
-    /// saves the most; but while there is room for another, a long one is not given up for a few tokens.
+    /// saves the most; but a long one is not given up for a few tokens, unless it is the oldest and must make room.
     pub(super) fn resume(&mut self, prompt: impl Iterator<Item = u32> + Clone) -> (usize, Holding) {
         let crowded =
-            if self.sizes.rewinds() { self.remnants.len() >= self.sizes.parallel } else { self.seats.is_empty() };
-        let savings =
-            self.remnants.iter().map(|remnant| (remnant.reusable(prompt.clone(), &self.slots), remnant.tokens.len()));
-        let worthwhile = savings.enumerate().filter(|&(_, (saved, all))| crowded || 2 * saved >= all);
-        let best = worthwhile.min_by_key(|&(_, (saved, _))| std::cmp::Reverse(saved));
-        let taken = best.and_then(|(index, (saved, _))| Some((saved, self.remnants.remove(index)?.holding)));
+            if self.sizes.rewinds() { self.remnants.len() >= self.most_remnants() } else { self.seats.is_empty() };
+        let savings = self.remnants.iter().map(|remnant| (remnant.reusable(prompt.clone(), &self.slots), remnant));
+        let worthwhile = savings
+            .enumerate()
+            .filter(|&(index, (saved, remnant))| (crowded && index == 0) || remnant.is_worth_cutting(saved));
+        let best = worthwhile.min_by_key(|&(_, (saved, remnant))| (std::cmp::Reverse(saved), remnant.tokens.len()));
+        let best = best.map(|(index, (saved, _))| (index, saved));
+        let taken = best.and_then(|(index, saved)| Some((saved, self.remnants.remove(index)?.holding)));
         let (saved, mut holding) = taken.unwrap_or_else(|| (0, Holding { pages: Vec::new(), seat: self.seats.pop() }));
         self.shrink(&mut holding.pages, saved);
         holding.seat.iter_mut().for_each(|seat| seat.resume(saved, self.sizes, &mut self.slots));

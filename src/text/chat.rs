@@ -30,13 +30,16 @@ pub struct Message {
     /// The call that a tool's message answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+    /// Who speaks. The template decides whether the model sees it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
 impl Message {
     /// A message in any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         let (role, content) = (role.into(), content.into());
-        Self { role, content, reasoning: String::new(), tool_calls: Vec::new(), tool_call_id: None }
+        Self { role, content, reasoning: String::new(), tool_calls: Vec::new(), tool_call_id: None, name: None }
     }
 
     /// Instructions for the whole conversation.
@@ -65,8 +68,8 @@ impl Message {
 
     fn bytes(&self) -> usize {
         let calls = self.tool_calls.iter().map(|call| call.id.len() + call.name.len() + call.arguments.len());
-        let id = self.tool_call_id.as_ref().map_or(0, String::len);
-        self.role.len() + self.content.len() + self.reasoning.len() + id + calls.sum::<usize>()
+        let labels: usize = self.tool_call_id.iter().chain(&self.name).map(String::len).sum();
+        self.role.len() + self.content.len() + self.reasoning.len() + labels + calls.sum::<usize>()
     }
 }
 
@@ -209,6 +212,9 @@ fn view(messages: &[Message]) -> Value {
     let mut names = std::collections::HashMap::new();
     let each = messages.iter().map(|message| {
         let mut view = json!({ "role": message.role, "content": message.content });
+        if let Some(name) = &message.name {
+            view["name"] = json!(name);
+        }
         if !message.reasoning.is_empty() {
             view["reasoning_content"] = json!(message.reasoning);
             // gpt-oss's template refuses a call that has both.
@@ -254,7 +260,11 @@ fn merge_system_messages(messages: &[Message], template: &Compiled) -> Vec<Messa
     }
     let merge = |run: &[&Message]| {
         let contents: Vec<&str> = run.iter().map(|message| message.content.as_str()).collect();
-        if is_system(run[0]) { Message::system(contents.join("\n\n")) } else { run[0].clone() }
+        if is_system(run[0]) {
+            Message { name: run[0].name.clone(), ..Message::system(contents.join("\n\n")) }
+        } else {
+            run[0].clone()
+        }
     };
     ordered.chunk_by(|a, b| is_system(a) && is_system(b)).map(merge).collect()
 }

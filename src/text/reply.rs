@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::tools::{ARGUMENTS, Body, Syntax};
 use super::vocabulary::{Harmony, ThinkTags};
-use super::{Offer, Tokenizer, ToolCall};
+use super::{Offer, Tokenizer, ToolCall, ToolChoice};
 
 /// What the generated text follows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +37,7 @@ enum Stage {
     Header,
     Reasoning,
     Answer,
-    /// A tool call, which is held until it is whole. A malformed one becomes text.
+    /// A tool call, which is held until it is whole. A malformed one becomes text, unless it was enforced.
     Call,
     Stopped,
 }
@@ -48,6 +48,8 @@ struct Calls {
     syntax: Syntax,
     open_id: Option<u32>,
     close_id: Option<u32>,
+    /// Whether all that opens like a call is one, so that it can only be whole or cut off.
+    is_enforced: bool,
     /// White space at the end of the answer so far, which is dropped if a call follows.
     gap: String,
     /// No spelled closing tag before this byte of the held text ends the call.
@@ -110,14 +112,24 @@ impl Reply {
         if !offer.tools.is_empty() {
             let syntax = self.tokenizer.syntax();
             let [open_id, close_id] = [syntax.open, syntax.close].map(|tag| self.tokenizer.tag_id(tag));
-            self.calls = Some(Calls { offer, syntax, open_id, close_id, gap: String::new(), searched: 0 });
+            let is_enforced = offer.is_enforced();
+            // A reply that must call has no answer to cut.
+            self.stops.retain(|_| offer.choice == ToolChoice::Auto);
+            self.calls = Some(Calls { offer, syntax, open_id, close_id, is_enforced, gap: String::new(), searched: 0 });
         }
         self
     }
 
-    /// Keeps a leading space, which a constraint has then asked for.
-    pub fn exact(self, is_exact: bool) -> Self {
-        Self { skip_space: self.skip_space && !is_exact, ..self }
+    /// Leaves the answer as a constraint has shaped it, if there is one: with its leading space, and cut by no stop.
+    pub fn exact(mut self, is_exact: bool) -> Self {
+        if is_exact {
+            (self.skip_space, self.stops) = (false, Vec::new());
+            if let Some(calls) = &mut self.calls {
+                // Such an answer may spell what opens a call.
+                calls.is_enforced = calls.open_id.is_some() || calls.syntax.body == Body::Harmony;
+            }
+        }
+        self
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -193,7 +205,11 @@ impl Reply {
     }
 
     fn answer(&mut self, mut text: String, emit: &mut impl FnMut(Piece)) {
-        if let Some(Calls { gap, .. }) = &mut self.calls {
+        if let Some(Calls { gap, offer, .. }) = &mut self.calls {
+            // Where a call is demanded, any text is part of one that was cut off.
+            if offer.choice != ToolChoice::Auto {
+                return;
+            }
             let tail = text.split_off(text.trim_end().len());
             if !text.is_empty() {
                 text.insert_str(0, &std::mem::take(gap));
@@ -220,13 +236,15 @@ impl Reply {
     /// Ends a call with all the held text, which the token of a closing tag follows if it `is_closed`.
     fn end_call(&mut self, is_closed: bool, emit: &mut impl FnMut(Piece)) {
         if !self.take_calls(self.held.len(), self.held.len(), emit)
-            && let Some(Calls { syntax, searched, .. }) = &mut self.calls
+            && let Some(Calls { syntax, searched, is_enforced, .. }) = &mut self.calls
         {
             *searched = 0;
             let text =
                 [syntax.open, &std::mem::take(&mut self.held), if is_closed { syntax.close } else { "" }].concat();
             self.stage = Stage::Answer;
-            self.answer(text, emit);
+            if is_closed || !*is_enforced {
+                self.answer(text, emit);
+            }
         }
     }
 
@@ -286,14 +304,18 @@ impl Reply {
                 Stage::Answer => {
                     let spelled = self.calls.as_ref().filter(|calls| calls.open_id.is_none());
                     let open = spelled.map(|calls| calls.syntax.open).filter(|open| !open.is_empty());
+                    // What is or may become an opening tag is out of the stop strings' reach.
+                    let mut tag = std::mem::take(&mut self.held);
+                    let (before, opened) = take_until(&mut tag, open.into_iter(), end);
+                    self.held = before.unwrap_or_default();
                     let (text, found) =
-                        take_until(&mut self.held, self.stops.iter().map(String::as_str).chain(open), end);
+                        take_until(&mut self.held, self.stops.iter().map(String::as_str), end || opened.is_some());
+                    self.held += &tag;
                     self.answer(text.unwrap_or_default(), emit);
-                    let Some(index) = found else { return };
-                    self.stop = self.stops.get(index).cloned();
-                    match open.filter(|_| self.stop.is_none()) {
-                        Some(open) => self.enter(Stage::Call, open.len()),
-                        None => self.stage = Stage::Stopped,
+                    match (found, opened.and(open)) {
+                        (Some(index), _) => (self.stop, self.stage) = (Some(self.stops[index].clone()), Stage::Stopped),
+                        (None, Some(open)) => self.enter(Stage::Call, open.len()),
+                        (None, None) => return,
                     }
                 }
                 Stage::Call => {

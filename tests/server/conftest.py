@@ -20,7 +20,8 @@ def thinker(server, tmp_path_factory):
     for path in (repository / "snapshots" / (repository / "refs/main").read_text().strip()).iterdir():
         (folder / path.name).symlink_to(path)
     (folder / "chat_template.jinja").write_text(
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}<|im_end|>\n"
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.name }}\n"
+        "{{ m.reasoning_content }}{{ m.content }}<|im_end|>\n"
         "{% endfor %}<|im_start|>assistant\n{{ '<think>' if enable_thinking }}"
     )
     with Server("-c", "256", "--quantize", "q8_0", model=folder) as running:

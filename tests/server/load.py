@@ -47,7 +47,8 @@ def test_64_clients_on_4_slots():
     def probe():
         while not done.wait(0.05):
             started = time.monotonic()
-            probes.append((server.ask("/health")[0], time.monotonic() - started))
+            # A probe that times out raises, and `prober.result()` then fails the test.
+            probes.append((server.ask("/health", timeout=10)[0], time.monotonic() - started))
 
     refusals, probes, done, ends, memory = [], [], threading.Event(), Counter(), []
     with Server("--queue", "44", *SMALL) as server, ThreadPoolExecutor(65) as pool:

@@ -74,9 +74,9 @@ class Server:
         return {name: float(value) for name, value in pairs}
 
 
-def send(port, path, body=None, method=None, headers=None):
+def send(port, path, body=None, method=None, headers=None, timeout=300):
     """A connection that carries a request. Closing it is a client that leaves."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)
     data = json.dumps(body) if isinstance(body, dict) else body
     connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
     return connection

@@ -131,6 +131,35 @@ def test_a_tool_round_trip(server):
     assert [call.function.name for call in required.choices[0].message.tool_calls] == ["weather"]
 
 
+def test_stops_cut_neither_a_constrained_answer_nor_a_call(server):
+    answer = chat(server, stop=[":"], max_tokens=99, extra_body={"json_schema": WEATHER}).choices[0].message.content
+    jsonschema.validate(json.loads(answer), WEATHER)
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 99}
+    assert chat(server, FORECAST, stop=["<", "\n"], **options).choices[0].message.tool_calls
+
+
+def test_an_unfinished_call_is_dropped(server):
+    for count in (2, 9):
+        (choice,) = chat(server, FORECAST, tools=TOOLS, tool_choice="required", max_tokens=count).choices
+        assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("length", "", None)
+
+
+def test_only_strict_tools_are_held_to_their_schemas(server):
+    def tools(strict):
+        parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+        functions = [{**FUNCTION, "strict": True}, {"name": "label", "parameters": parameters, "strict": strict}]
+        return [{"type": "function", "function": function} for function in functions]
+
+    assert chat(server, tools=tools(False), max_tokens=2).usage.completion_tokens == 2
+    with pytest.raises(openai.BadRequestError, match=r"the tool label: .*uniqueItems"):
+        chat(server, tools=tools(True))
+
+
+def test_a_speaker_s_name_reaches_the_template(thinker):
+    named, plain = (chat(thinker, [{**QUESTION[0], **name}], max_tokens=0) for name in ({"name": " Ada"}, {}))
+    assert named.usage.prompt_tokens > plain.usage.prompt_tokens
+
+
 def test_typed_control_tokens_stay_text(server):
     def count(text):
         return chat(server, [{"role": "user", "content": text}], max_tokens=0).usage.prompt_tokens
@@ -244,6 +273,8 @@ def test_embeddings_match_sentence_transformers(server):
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "`tools[0].type`"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "not offered"),
         ({"messages": []}, "no messages"),
+        ({"messages": [{"role": "user", "contents": "Hi"}]}, "`messages[0].content` is missing"),
+        ({"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "a reply to continue"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "`messages[0].content[0].type`"),
         ({"messages": [{"role": "user", "content": "word " * 2000}], "stream": True}, "context of 1024"),
     ],

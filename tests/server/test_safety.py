@@ -165,3 +165,20 @@ def test_draining_has_an_end():
         assert connection.getresponse().status == 200
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait() == 0
+
+
+def test_costly_patterns_are_refused(server):
+    doubling = "".join(f"T{at}: T{at + 1} T{at + 1}\n" for at in range(16))
+    constraints = [{"regex": "a" * 70_000}, {"grammar": f'start: T0 "b"\n{doubling}T16: "a"?'}]
+    constraints.append({"grammar": "start: T\nT: " + '"a"? ' * 100_000})
+    for pattern in ("a?" * 100_000 + "b", "a?" * 1001, "(a|)" * 1001):
+        schema = {"type": "string", "pattern": pattern}
+        constraints += [{"regex": pattern}, {"json_schema": {"items": schema}}, {"grammar": f"start: /{pattern}/"}]
+        constraints.append({"grammar": f"start: %json {json.dumps(schema)}"})
+    for constraint in constraints:
+        status, answer, _ = server.ask("/v1/completions", {"prompt": "a", "max_tokens": 2, **constraint})
+        assert status == 400 and "a pattern " in answer["error"]["message"], answer
+    # Within the bounds, the compiler's fuel decides.
+    assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 2, "regex": "a?" * 1000 + "b"})[0] in (200, 400)
+    grammar = 'start: WORD SEP+ // a "comment\nWORD: "WORD" | /x\\/?/\nSEP: "/" # (\n'
+    assert server.ask("/v1/completions", {"prompt": "a", "max_tokens": 2, "grammar": grammar})[0] == 200

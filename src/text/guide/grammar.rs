@@ -6,6 +6,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
 use super::Constraint;
+use super::limits::{check_lark, check_regex, check_schema};
 use super::matcher::refusal;
 use crate::text::tools::{ARGUMENTS, Body, CALL_ID, QUOTE, Syntax, is_raw_text};
 use crate::text::{Mode, Offer, Tokenizer, Tool, ToolChoice};
@@ -77,11 +78,14 @@ fn answer(constraint: &Constraint) -> Result<GrammarWithLexer> {
     Ok(match constraint {
         Constraint::JsonObject => GrammarWithLexer::from_json_schema(tidy(json!({ "type": "object" }))?),
         Constraint::JsonSchema(schema) => {
-            check(&schema.to_string())?;
+            check(&schema.to_string()).and_then(|()| check_schema(schema))?;
             GrammarWithLexer::from_json_schema(tidy(schema.clone())?)
         }
-        Constraint::Regex(pattern) => check(pattern).map(|()| GrammarWithLexer::from_regex(pattern))?,
-        Constraint::Grammar(text) => check(text).map(|()| GrammarWithLexer::from_lark(text.clone()))?,
+        Constraint::Regex(pattern) => check_regex(pattern).map(|_| GrammarWithLexer::from_regex(pattern))?,
+        Constraint::Grammar(text) => {
+            check(text).and_then(|()| check_lark(text))?;
+            GrammarWithLexer::from_lark(text.clone())
+        }
     })
 }
 
@@ -142,12 +146,12 @@ impl Lark<'_> {
 
     /// All that follows the first call's opening tag.
     fn calls(&mut self, syntax: Syntax, offer: &Offer) -> Result<String> {
-        let named = if let ToolChoice::Named(name) = &offer.choice { Some(name) } else { None };
-        let tools = offer.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name));
-        let bodies = tools.map(|tool| self.body(syntax.body, tool)).collect::<Result<Vec<_>>>()?;
+        let is_named = matches!(offer.choice, ToolChoice::Named(_));
+        let bodies =
+            offer.callable().map(|tool| self.body(syntax.body, tool, offer.holds(tool))).collect::<Result<Vec<_>>>()?;
         let call = self.rule("", bodies.join(" | "));
         let (open, close) = (self.tags(&[syntax.open]), self.tags(&[syntax.close]));
-        let more = |each: String| if offer.single || named.is_some() { String::new() } else { format!("({each})*") };
+        let more = |each: String| if offer.single || is_named { String::new() } else { format!("({each})*") };
         Ok(match syntax.body {
             Body::Bare | Body::Harmony => call,
             Body::List => format!("\"[\" {call} {} \"]\" {close}", more(format!("\", \" {call}"))),
@@ -156,9 +160,12 @@ impl Lark<'_> {
         })
     }
 
-    fn body(&mut self, body: Body, tool: &Tool) -> Result<String> {
+    /// A call of one tool, with any arguments unless it `is_held` to its schema.
+    fn body(&mut self, body: Body, tool: &Tool, is_held: bool) -> Result<String> {
         let name = &tool.name;
-        check(&tool.parameters.to_string())?;
+        if is_held {
+            check(&tool.parameters.to_string()).and_then(|()| check_schema(&tool.parameters))?;
+        }
         let (before, after) = match body {
             Body::Object => (literal(&format!("\n{{\"name\": \"{name}\", \"arguments\": ")), "}\n"),
             Body::List => (literal(&format!("{{\"name\": \"{name}\", \"arguments\": ")), "}"),
@@ -175,7 +182,9 @@ impl Lark<'_> {
             Body::Xml => (literal(&format!("\n<function={name}>\n")), "</function>\n"),
             Body::Gemma => (literal(&format!("call:{name}{{")), "}"),
         };
-        let arguments = if matches!(body, Body::Xml | Body::Gemma) {
+        let arguments = if !is_held {
+            self.any_arguments(body)?
+        } else if matches!(body, Body::Xml | Body::Gemma) {
             self.one_by_one(body, tool)?
         } else {
             let mut schema = tool.parameters.clone();
@@ -187,6 +196,18 @@ impl Lark<'_> {
             self.json(schema)?
         };
         Ok(format!("{before} {arguments} {}", self.tags(&[after])))
+    }
+
+    fn any_arguments(&mut self, body: Body) -> Result<String> {
+        Ok(match body {
+            Body::Xml => format!(r#"(/<parameter=[^<>\n]+>\n/ {} "\n")*"#, self.text_until("</parameter>")),
+            Body::Gemma => {
+                let (open, text, other) = (self.tags(&[QUOTE]), self.text_until(QUOTE), self.json(json!({}))?);
+                let argument = self.rule("", format_args!(r#"/[^<>:",{{}}\s]+:/ ({open} {text} | {other})"#));
+                format!(r#"({argument} ("," {argument})*)?"#)
+            }
+            _ => self.json(json!({ "type": "object" }))?,
+        })
     }
 
     /// A tool's arguments in the order of its schema, in a syntax that is not JSON.

@@ -7,7 +7,7 @@ use llguidance::{Matcher, ParserFactory};
 
 use super::{Constraint, grammar};
 use crate::text::vocabulary::is_markup;
-use crate::text::{Mode, Offer, Tokenizer};
+use crate::text::{Mode, Offer, Tokenizer, Tool, ToolChoice};
 use crate::{Error, Result};
 
 /// A vocabulary as llguidance takes it, which is built for the first constrained request.
@@ -18,16 +18,25 @@ pub(crate) struct Guide(Matcher);
 
 impl Guide {
     pub fn new(tokenizer: &Tokenizer, constraint: Option<&Constraint>, offer: &Offer, mode: Mode) -> Result<Self> {
-        let grammar = grammar::build(tokenizer, constraint, offer, mode)?;
         let factory = tokenizer.factory.get_or_init(|| factory(tokenizer)).as_ref().map_err(|cause| {
             Error::Unsupported(format!("this model's replies cannot be constrained: {cause}\n  use another model"))
         })?;
-        let mut matcher = with_deep_stack(|| Matcher::new(factory.create_parser(grammar)))?;
-        // A warning tells of a keyword that would go unenforced.
-        match matcher.get_error().or_else(|| matcher.grammar_warnings().pop()) {
-            None => Ok(Self(matcher)),
-            Some(cause) => Err(refusal(cause)),
-        }
+        let compile = |constraint, offer: &Offer| {
+            let grammar = grammar::build(tokenizer, constraint, offer, mode)?;
+            let mut matcher = Matcher::new(factory.create_parser(grammar));
+            // A warning tells of a keyword that would go unenforced.
+            match matcher.get_error().or_else(|| matcher.grammar_warnings().pop()) {
+                None => Ok(Self(matcher)),
+                Some(cause) => Err(refusal(cause)),
+            }
+        };
+        // The compiler does not say whose schema it refuses, so each is then tried alone.
+        let blame = |tool: &Tool| {
+            let alone = Offer { tools: vec![tool.clone()], choice: ToolChoice::Required, single: true };
+            compile(None, &alone).err().map(|error| Error::Invalid(format!("the tool {}: {error}", tool.name)))
+        };
+        let culprit = || offer.callable().filter(|tool| offer.holds(tool)).find_map(blame);
+        with_deep_stack(|| compile(constraint, offer).map_err(|error| culprit().unwrap_or(error)))
     }
 
     /// Takes the token that was drawn, if any, and returns a bit for each token that may follow.
@@ -38,13 +47,13 @@ impl Guide {
 }
 
 /// The compiler follows references by recursion, and a long chain of them would overflow an ordinary stack.
-fn with_deep_stack(compile: impl FnOnce() -> Matcher + Send) -> Result<Matcher> {
+fn with_deep_stack(compile: impl FnOnce() -> Result<Guide> + Send) -> Result<Guide> {
     if cfg!(target_family = "wasm") {
-        return Ok(compile());
+        return compile();
     }
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(256 << 20).spawn_scoped(scope, compile);
-        thread.map_err(Error::io("cannot start a thread"))?.join().map_err(|_| refusal("its compiler failed"))
+        thread.map_err(Error::io("cannot start a thread"))?.join().map_err(|_| refusal("its compiler failed"))?
     })
 }
 

@@ -3,6 +3,8 @@
 #[cfg(feature = "constrain")]
 mod grammar;
 #[cfg(feature = "constrain")]
+mod limits;
+#[cfg(feature = "constrain")]
 mod matcher;
 
 use serde_json::Value;

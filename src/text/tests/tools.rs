@@ -171,6 +171,27 @@ fn each_family_s_calls_are_read() {
 }
 
 #[test]
+fn a_stop_string_does_not_cut_a_call_s_opening() {
+    let tokenizer = FAMILIES[1].tokenizer(3);
+    for (text, has_called) in [(FAMILIES[1].reply(), true), ("<tool text".into(), false)] {
+        let mut reply = Reply::new(tokenizer.clone(), &["<".into()], CHAT).offering(offer());
+        let mut emit = |piece| assert!(matches!(piece, Piece::Call(_)), "{piece:?}");
+        tokenizer.encode(&text, SPECIAL).unwrap().into_iter().for_each(|id| _ = reply.push(id, &mut emit));
+        assert_eq!((reply.has_called, reply.stop.is_none()), (has_called, has_called), "{text}");
+    }
+}
+
+#[test]
+fn an_enforced_call_that_is_cut_off_is_dropped() {
+    for family in &FAMILIES {
+        let (tokenizer, mut strict) = (family.tokenizer(3), offer());
+        strict.tools[0].strict = true;
+        let ids = tokenizer.encode(&[family.frame[0], &family.calls[0][..20]].concat(), SPECIAL).unwrap();
+        assert_eq!(read_ids(&tokenizer, &ids, strict), (String::new(), vec![]), "{}", family.signs);
+    }
+}
+
+#[test]
 fn calls_are_read_in_the_other_forms_that_models_write() {
     let cases = [
         (
@@ -270,6 +291,19 @@ mod enforced {
                 assert!(!passes(&required(), &wrong) && !passes(&strict, &wrong), "{wrong}");
             }
             assert!(!passes(&Offer { choice: ToolChoice::Named("find.all".into()), ..offer() }, &text), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_tool_beside_a_strict_one_takes_any_arguments() {
+        for family in &FAMILIES {
+            let (tokenizer, text, mut offer) = (family.tokenizer(3), family.reply(), offer());
+            offer.tools[0].parameters = json!({"properties": {"tags": {"type": "array", "uniqueItems": true}}});
+            offer.tools[1].strict = true;
+            assert!(accepts(&tokenizer, Guide::new(&tokenizer, None, &offer, CHAT).unwrap(), &text), "{text}");
+            offer.tools[0].strict = true;
+            let refusal = Guide::new(&tokenizer, None, &offer, CHAT).err().unwrap().to_string();
+            assert!(refusal.contains("the tool find:") && refusal.contains("uniqueItems"), "{refusal}");
         }
     }
 

@@ -34,7 +34,7 @@ pub struct Tool {
     pub description: String,
     /// The JSON schema of the object that holds its arguments.
     pub parameters: Value,
-    /// Holds calls to their schemas even under [`ToolChoice::Auto`]. Off by default.
+    /// Holds its calls to its schema even under [`ToolChoice::Auto`]. Off by default.
     pub strict: bool,
 }
 
@@ -132,6 +132,18 @@ impl Offer {
     /// Whether calls are held to a grammar.
     pub fn is_enforced(&self) -> bool {
         self.choice != ToolChoice::Auto || self.tools.iter().any(|tool| tool.strict)
+    }
+
+    /// The tools that a reply may call.
+    #[cfg(feature = "constrain")]
+    pub(super) fn callable(&self) -> impl Iterator<Item = &Tool> {
+        self.tools.iter().filter(|tool| !matches!(&self.choice, ToolChoice::Named(name) if *name != tool.name))
+    }
+
+    /// Whether a tool's arguments are held to its schema.
+    #[cfg(feature = "constrain")]
+    pub(super) fn holds(&self, tool: &Tool) -> bool {
+        tool.strict || self.choice != ToolChoice::Auto
     }
 }
 

@@ -22,7 +22,7 @@ pub(in crate::text) fn spell_out(messages: &[Message], tools: &[Tool]) -> Vec<Me
         // Many templates insist that the user and the assistant take turns.
         match plain.last_mut().filter(|_| follows_result && role == "user") {
             Some(results) => results.content += &format!("\n{content}"),
-            None => plain.push(Message::new(role, content)),
+            None => plain.push(Message { name: message.name.clone(), ..Message::new(role, content) }),
         }
     }
     if !tools.is_empty() {

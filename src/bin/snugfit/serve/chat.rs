@@ -22,6 +22,7 @@ pub async fn handle(State(server): Shared, body: Body) -> Result<Response> {
 
 fn read(server: &Server, fields: &mut Fields) -> Result<(Vec<Prepared>, Chat)> {
     let messages = fields.objects("messages")?.into_iter().map(message).collect::<Result<Vec<_>>>()?;
+    fields.check_last_turn("messages", &messages)?;
     let request = settings::offer(Request::chat(&messages), fields)?;
     let format = fields.object("response_format")?;
     let request = settings::constraint(fields, format)?.into_iter().fold(request, Request::constrain);
@@ -51,7 +52,8 @@ fn read(server: &Server, fields: &mut Fields) -> Result<(Vec<Prepared>, Chat)> {
 
 /// Clients send a reply back with whatever fields their SDK has added, so those that are left do not matter.
 fn message(mut fields: Fields) -> Result<Message> {
-    let mut message = Message::new(fields.need::<String>("role")?, fields.text("content")?);
+    let mut message = fields.message()?;
+    message.name = fields.take("name")?;
     message.reasoning = fields.take("reasoning_content")?.or(fields.take("reasoning")?).unwrap_or_default();
     message.tool_call_id = fields.take("tool_call_id")?;
     for mut call in fields.objects("tool_calls")? {

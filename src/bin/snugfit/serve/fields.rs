@@ -7,7 +7,7 @@ use axum::body::{Body, HttpBody, to_bytes};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use snugfit::Bytes;
+use snugfit::{Bytes, Message};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Server;
@@ -112,6 +112,23 @@ impl Fields {
             other => Err(part.unknown("type", other, "text")),
         });
         Ok(texts.collect::<Result<Vec<String>>>()?.join("\n"))
+    }
+
+    /// A message's role and text. Only the assistant's may lack the latter.
+    pub fn message(&mut self) -> Result<Message> {
+        let role: String = self.need("role")?;
+        if role != "assistant" && self.peek("content").is_null() {
+            self.need::<String>("content")?;
+        }
+        Ok(Message::new(role, self.text("content")?))
+    }
+
+    /// Refuses a conversation that ends with the assistant's turn: the caller would expect it to be continued.
+    pub fn check_last_turn(&self, name: &str, messages: &[Message]) -> Result<()> {
+        if messages.last().is_some_and(|last| last.role == "assistant") {
+            return Err(self.fault(name, "ends with a reply to continue\n  end it with the user's turn, or a tool's"));
+        }
+        Ok(())
     }
 
     /// Accepts fields that could change nothing about a reply.

@@ -35,12 +35,11 @@ fn read(server: &Server, fields: &mut Fields) -> Result<Request> {
     let mut messages =
         Vec::from_iter(Some(fields.text("system")?).filter(|text| !text.is_empty()).map(Message::system));
     let turns = fields.objects("messages")?;
-    if turns.last().is_none_or(|last| last.peek("role") == "assistant") {
-        return Err(
-            fields.fault("messages", "is empty, or ends with a reply to continue\n  end it with the user's turn")
-        );
+    if turns.is_empty() {
+        return Err(fields.fault("messages", "is empty\n  add the user's turn"));
     }
     turns.into_iter().try_for_each(|turn| add_turn(turn, &mut messages))?;
+    fields.check_last_turn("messages", &messages)?;
 
     let mut config = fields.object("output_config")?;
     let format =

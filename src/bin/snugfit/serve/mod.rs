@@ -114,7 +114,7 @@ pub async fn main(args: Args) -> Result<()> {
         sampling: model.recommended_sampling(),
         tokenizer,
         intake: engine.intake().map_err(Failure::from),
-        jobs,
+        jobs: jobs.clone(),
         places: Arc::new(Semaphore::new(options.parallel + usize::from(args.queue))),
         max_body: args.max_body.try_into().unwrap_or(usize::MAX),
         guard,
@@ -123,9 +123,13 @@ pub async fn main(args: Args) -> Result<()> {
     let drain = Duration::from_secs(args.drain.into());
     let http = thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { listen(socket.listen(1024)?, server, drain).await })
+        let result = runtime.block_on(async { listen(socket.listen(1024)?, server, drain).await });
+        // A request that is still being prepared cannot be interrupted, and must not hold up the exit.
+        runtime.shutdown_background();
+        _ = jobs.send(Job::Stop);
+        result
     });
-    worker::run(engine, inbox, &metrics).await;
+    worker::run(engine, options.parallel, inbox, &metrics).await;
     http.join().unwrap_or_else(|payload| panic::resume_unwind(payload)).map_err(cannot_listen)
 }
 

@@ -86,7 +86,7 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
                 let content = &mut turn(&mut messages).content;
                 *content += &[if content.is_empty() { "" } else { "\n\n" }, &item.text("content")?].concat();
             }
-            None | Some("message") => messages.push(Message::new(item.need::<String>("role")?, item.text("content")?)),
+            None | Some("message") => messages.push(item.message()?),
             Some("reasoning") => turn(&mut messages).reasoning += &item.text("content")?,
             Some("function_call") => {
                 let call = ToolCall {
@@ -104,7 +104,7 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
             }
         }
     }
-    Ok(messages)
+    fields.check_last_turn("input", &messages).map(|()| messages)
 }
 
 struct Responses {

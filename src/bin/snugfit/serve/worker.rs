@@ -1,8 +1,10 @@
 //! The engine's thread. Between any two steps it takes in new jobs, and drops those whose clients have left.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::iter::Enumerate;
 use std::sync::mpsc;
 use std::time::Instant;
+use std::vec;
 
 use snugfit::{EmbedOptions, Engine, Error, Event, Finish, Prepared, RequestId};
 use tokio::sync::mpsc::UnboundedSender;
@@ -15,9 +17,12 @@ use crate::output;
 /// An event of one choice. The context bounds how many a slow client can leave unread.
 pub type Update = Result<(usize, Event)>;
 
+type Vectors = oneshot::Sender<Result<Vec<Vec<f32>>>>;
+
 pub enum Job {
     Generate(Vec<Prepared>, UnboundedSender<Update>),
-    Embed(Vec<String>, oneshot::Sender<Result<Vec<Vec<f32>>>>),
+    Embed(Vec<String>, Vectors),
+    Stop,
 }
 
 pub fn stopped() -> Failure {
@@ -30,40 +35,71 @@ struct Client {
     since: Instant,
 }
 
-/// Works until nobody is left to send a job.
-pub async fn run(mut engine: Engine, inbox: mpsc::Receiver<Job>, metrics: &Metrics) {
-    let (mut jobs, mut clients) = (VecDeque::new(), HashMap::<RequestId, Client>::new());
-    loop {
-        if jobs.is_empty() && clients.is_empty() {
-            let Ok(job) = inbox.recv() else { return };
-            jobs.push_back(job);
-        }
-        jobs.extend(inbox.try_iter());
-        // Embedding takes the whole engine. Later jobs wait behind it, or it would never have its turn.
-        let is_ready = |job: &mut Job, idle: bool| idle || !matches!(job, Job::Embed(_, sender) if !sender.is_closed());
-        while let Some(job) = jobs.pop_front_if(|job| is_ready(job, clients.is_empty())) {
-            match job {
-                Job::Embed(texts, sender) => embed(&mut engine, &texts, sender).await,
-                Job::Generate(all, updates) => {
-                    for (choice, prepared) in all.into_iter().enumerate() {
-                        match engine.submit_prepared(prepared) {
-                            Ok(id) => {
-                                _ = clients
-                                    .insert(id, Client { choice, updates: updates.clone(), since: Instant::now() })
-                            }
-                            Err(error) => _ = updates.send(Err(error.into())),
-                        }
-                    }
-                }
+/// The choices of a request that the engine has not been given yet.
+struct Batch {
+    choices: Enumerate<vec::IntoIter<Prepared>>,
+    updates: UnboundedSender<Update>,
+    since: Instant,
+}
+
+impl Batch {
+    /// Keeps at most `parallel` of them in the engine, so that a later request gets the next slot that is free.
+    fn submit(&mut self, engine: &mut Engine, parallel: usize, clients: &mut HashMap<RequestId, Client>) {
+        // Each choice in the engine holds a sender, besides this one.
+        while self.updates.strong_count() <= parallel
+            && let Some((choice, prepared)) = self.choices.next()
+        {
+            match engine.submit_prepared(prepared) {
+                Ok(id) => _ = clients.insert(id, Client { choice, updates: self.updates.clone(), since: self.since }),
+                Err(error) => _ = self.updates.send(Err(error.into())),
             }
         }
+    }
+}
+
+/// Works until it is told to stop, or nobody is left to send a job.
+pub async fn run(mut engine: Engine, parallel: usize, inbox: mpsc::Receiver<Job>, metrics: &Metrics) {
+    let (mut batches, mut embeddings, mut clients) = (Vec::new(), Vec::new(), HashMap::<RequestId, Client>::new());
+    loop {
+        let is_idle = batches.is_empty() && embeddings.is_empty() && clients.is_empty();
+        let first = is_idle.then(|| inbox.recv().unwrap_or(Job::Stop));
+        for job in first.into_iter().chain(inbox.try_iter()) {
+            match job {
+                Job::Generate(all, updates) => {
+                    batches.push(Batch { choices: all.into_iter().enumerate(), updates, since: Instant::now() });
+                }
+                Job::Embed(texts, sender) => embeddings.push((texts, sender, clients.keys().max().copied())),
+                Job::Stop => return,
+            }
+        }
+        embeddings.retain(|(_, sender, _)| !sender.is_closed());
+        if clients.is_empty() {
+            for (texts, sender, _) in embeddings.drain(..) {
+                embed(&mut engine, &texts, sender).await;
+            }
+        }
+        // Embedding takes the whole engine. Replies pass it while one that it found there runs, as it must wait for
+        // that anyway. After that they wait behind it, or it might never have its turn.
+        let is_open = embeddings.first().is_none_or(|&(.., newest)| clients.keys().any(|&id| Some(id) <= newest));
+        batches.retain_mut(|batch| {
+            if is_open && !batch.updates.is_closed() {
+                batch.submit(&mut engine, parallel, &mut clients);
+            }
+            batch.choices.len() > 0 && !batch.updates.is_closed()
+        });
         clients.iter().filter(|(_, client)| client.updates.is_closed()).for_each(|(&id, _)| engine.cancel(id));
 
-        metrics.lock().occupancy = engine.occupancy();
+        let held_back: usize = batches.iter().map(|batch| batch.choices.len()).sum();
+        let occupancy = |engine: &Engine| {
+            let mut occupancy = engine.occupancy();
+            occupancy.waiting += held_back;
+            occupancy
+        };
+        metrics.lock().occupancy = occupancy(&engine);
         let started = Instant::now();
         let result = engine.work().await;
         let mut figures = metrics.lock();
-        figures.occupancy = engine.occupancy();
+        figures.occupancy = occupancy(&engine);
         figures.busy_seconds += started.elapsed().as_secs_f64();
         let mut lines = Vec::new();
         while let Some(event) = engine.poll() {
@@ -109,7 +145,7 @@ fn count(event: &Event, client: &Client, figures: &mut Figures) -> Option<String
     ))
 }
 
-async fn embed(engine: &mut Engine, texts: &[String], sender: oneshot::Sender<Result<Vec<Vec<f32>>>>) {
+async fn embed(engine: &mut Engine, texts: &[String], sender: Vectors) {
     if sender.is_closed() {
         return;
     }
