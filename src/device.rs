@@ -10,6 +10,8 @@ pub struct Device {
     /// One for each of the profile's GPUs.
     pub(crate) adapters: Vec<gpu::Adapter>,
     profile: Profile,
+    /// Why CUDA was passed over, if it was. It goes into the report of an engine.
+    pub(crate) note: Option<String>,
 }
 
 /// How much of an app's own device an engine may use.
@@ -36,14 +38,59 @@ impl Sharing {
 impl Device {
     /// A discrete GPU, else an integrated one, else the CPU. Never a software adapter: the CPU executor is faster.
     pub async fn best() -> Result<Self> {
-        Ok(Self::all().await.into_iter().next().unwrap_or_else(Self::cpu))
+        let (cards, note) = Self::cards();
+        Ok(Self { note, ..Self::ranked(cards).await.swap_remove(0) })
     }
 
     /// The best adapter that wgpu finds, even a software one.
     pub async fn gpu() -> Result<Self> {
-        Self::all().await.into_iter().find(|device| !device.adapters.is_empty()).ok_or_else(|| {
+        Self::ranked(Vec::new()).await.into_iter().find(|device| !device.adapters.is_empty()).ok_or_else(|| {
             Error::Device("no GPU was found\n  install a Vulkan driver for your GPU, or use --device cpu".into())
         })
+    }
+
+    /// The NVIDIA card with the most free memory, through CUDA. Where CUDA cannot be used this is [`Device::gpu`],
+    /// and the engine's report says why.
+    #[cfg(feature = "cuda")]
+    pub async fn cuda() -> Result<Self> {
+        let (cards, note) = Self::cards();
+        match cards.into_iter().rev().max_by_key(|card| card.profile.memory) {
+            Some(card) => Ok(card),
+            None => match Self::gpu().await {
+                Ok(device) => Ok(Self { note, ..device }),
+                Err(error) => Err(Error::Device(format!("{}, and {error}", note.unwrap_or_default()))),
+            },
+        }
+    }
+
+    /// What CUDA finds, or else why it finds nothing.
+    fn cards() -> (Vec<Self>, Option<String>) {
+        #[cfg(feature = "cuda")]
+        match crate::exec::cuda::Card::all() {
+            Ok(cards) => {
+                (cards.into_iter().map(|card| Self::of(gpu::Adapter::Cuda(card), host_memory())).collect(), None)
+            }
+            Err(cause) => (Vec::new(), Some(format!("CUDA is not used: {cause}"))),
+        }
+        #[cfg(not(feature = "cuda"))]
+        (Vec::new(), None)
+    }
+
+    fn of(adapter: gpu::Adapter, host_memory: Option<u64>) -> Self {
+        Self { profile: adapter.profile(host_memory), adapters: vec![adapter], note: None }
+    }
+
+    fn has_cuda(&self) -> bool {
+        self.adapters.iter().any(|adapter| !matches!(adapter, gpu::Adapter::Wgpu(_)))
+    }
+
+    /// What stands in for one card on which CUDA has failed: that card through wgpu, or else the best other device.
+    #[cfg(feature = "cuda")]
+    pub(crate) async fn without_cuda(&self) -> Option<Self> {
+        if !self.has_cuda() || self.adapters.len() > 1 {
+            return None;
+        }
+        Self::ranked(Vec::new()).await.into_iter().min_by_key(|other| other.profile.name != self.profile.name)
     }
 
     /// A device that an app has opened, and goes on rendering with. Its handlers of errors and of loss stay its own.
@@ -57,10 +104,14 @@ impl Device {
         queue: &wgpu::Queue,
         sharing: Sharing,
     ) -> Result<Self> {
-        let adapter = gpu::Adapter::adopt(adapter, device, queue)?;
+        let adapter = gpu::Adapter::Wgpu(gpu::WgpuAdapter::adopt(adapter, device, queue)?);
         let found = adapter.profile(host_memory());
         let memory = Some(sharing.budget.min(found.memory.unwrap_or(u64::MAX)));
-        Ok(Self { profile: Profile { memory, max_work: Some(sharing.work), ..found }, adapters: vec![adapter] })
+        Ok(Self {
+            profile: Profile { memory, max_work: Some(sharing.work), ..found },
+            adapters: vec![adapter],
+            note: None,
+        })
     }
 
     /// The CPU executor, which needs no driver.
@@ -76,19 +127,24 @@ impl Device {
             host_memory,
             ..Profile::default()
         };
-        Self { adapters: Vec::new(), profile }
+        Self { adapters: Vec::new(), profile, note: None }
     }
 
-    /// Every device, the CPU included, best first: by kind, and within a kind by free memory.
+    /// Every device, the CPU included, best first: by kind, and within a kind CUDA first, then by free memory.
     pub async fn all() -> Vec<Self> {
+        Self::ranked(Self::cards().0).await
+    }
+
+    /// These cards, wgpu's adapters and the CPU, best first.
+    async fn ranked(cards: Vec<Self>) -> Vec<Self> {
         let cpu = Self::cpu();
         let host_memory = cpu.profile.host_memory;
-        let adapters = gpu::Adapter::all().await.into_iter();
-        let gpus = adapters.map(|adapter| Self { profile: adapter.profile(host_memory), adapters: vec![adapter] });
-        let mut devices: Vec<Self> = gpus.chain([cpu]).collect();
+        let adapters = gpu::WgpuAdapter::all().await.into_iter();
+        let gpus = adapters.map(|adapter| Self::of(gpu::Adapter::Wgpu(adapter), host_memory));
+        let mut devices: Vec<Self> = gpus.chain(cards).chain([cpu]).collect();
         // In whole GiB, so that one card seen through two APIs keeps wgpu's order.
         let free = |device: &Self| std::cmp::Reverse(device.profile.memory.unwrap_or(0) >> 30);
-        devices.sort_by_key(|device| (device.profile.kind, free(device)));
+        devices.sort_by_key(|device| (device.profile.kind, !device.has_cuda(), free(device)));
         devices
     }
 
@@ -97,7 +153,7 @@ impl Device {
     #[cfg(not(target_family = "wasm"))]
     pub fn join(gpus: impl IntoIterator<Item = Self>) -> Result<Self> {
         let (mut adapters, mut profiles) = (Vec::new(), Vec::new());
-        for Self { adapters: own, mut profile } in gpus {
+        for Self { adapters: own, mut profile, .. } in gpus {
             if own.is_empty() {
                 return Err(Error::Invalid(
                     "the CPU cannot be joined with GPUs\n  leave it out: it takes whatever they have no room for"
@@ -115,7 +171,7 @@ impl Device {
         let mut profiles = profiles.into_iter();
         let first =
             profiles.next().ok_or_else(|| Error::Invalid("there is no GPU to join\n  give at least one".into()))?;
-        Ok(Self { adapters, profile: Profile { peers: profiles.collect(), ..first } })
+        Ok(Self { adapters, profile: Profile { peers: profiles.collect(), ..first }, note: None })
     }
 
     /// The device's limits, and its free memory when it was found.

@@ -32,8 +32,8 @@ impl std::fmt::Display for Kind {
 }
 
 /// The families of kernels, as bits, that must do without a feature because the driver gets them wrong with it:
-/// integer dot products; subgroups; and more workgroup memory than the floor.
-pub(crate) type Avoided = [u128; 3];
+/// tensor cores; integer dot products; subgroups; and more workgroup memory than the floor.
+pub(crate) type Avoided = [u128; 4];
 
 /// A device's limits and memory, in bytes. The default is what WebGPU guarantees everywhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +58,9 @@ pub struct Profile {
     pub subgroups: bool,
     /// Whether the hardware has a dot product of packed bytes.
     pub integer_dot: bool,
+    /// Whether the kernels of `native/cuda` can stand in for their WGSL.
+    #[serde(skip)]
+    pub(crate) tensor_cores: bool,
     /// On a device that an app renders with, the most work at a time. See [`Sharing::work`](crate::Sharing::work).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_work: Option<u64>,
@@ -83,6 +86,7 @@ impl Default for Profile {
             workgroup_memory: 16 << 10,
             subgroups: false,
             integer_dot: false,
+            tensor_cores: false,
             max_work: None,
             peers: Vec::new(),
             avoided: Avoided::default(),

@@ -322,6 +322,7 @@ fn a_closed_stdout_ends_every_command_quietly() {
 fn bad_arguments_get_a_cause_and_a_remedy() {
     let folder = Folder::new();
     for (line, words) in [
+        #[cfg(not(feature = "cuda"))]
         ("run tiny.gguf hi --device cuda", "no CUDA path"),
         ("run tiny.gguf hi --device 99", "there is no device 99"),
         ("run tiny.gguf hi --device 0,", "such as 0 or 0,1"),

@@ -43,6 +43,15 @@ fn own_key(lane: u32, k: u32) -> u32 {
     return (k / HELD * LANES + lane) * HELD + k % HELD;
 }
 
+// The score that a head starts with.
+fn first_peak(head: u32) -> f32 {
+#if SINKS
+    return sinks[head];
+#else
+    return LOWEST;
+#end
+}
+
 // One quad of four queries, turned so that each column holds one element of all four.
 fn query_columns(at: vec4u) -> mat4x4f {
     return transpose(mat4x4f(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]));
@@ -72,14 +81,10 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     let queries = (tokens * QKV + heads * SIZE) / 4;
     let places = tokens * HEADS + heads;
 
-    var peak = vec4f(LOWEST);
-    var total = vec4f(0);
+    var peak = vec4f(first_peak(heads.x), first_peak(heads.y), first_peak(heads.z), first_peak(heads.w));
+    var total = vec4f(f32(SINKS == 1 && lane == 0));
     // [this thread's unit, row]
     var sums: array<array<mat2x4f, 4>, OWN_UNITS>;
-#if SINKS
-    peak = vec4f(sinks[heads.x], sinks[heads.y], sinks[heads.z], sinks[heads.w]);
-    total = vec4f(f32(lane == 0));
-#end
     if part.resume != 0 {
         total = vec4f(f32(lane == 0));
 #unroll r in 4

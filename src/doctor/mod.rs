@@ -11,7 +11,7 @@ mod steps;
 mod subject;
 #[cfg(test)]
 pub(crate) mod tests;
-mod trial;
+pub(crate) mod trial;
 mod vet;
 
 use self::subject::{Ending, Look, Mixture, Recipe, Subject};
@@ -58,13 +58,15 @@ pub fn cases(device: &Device) -> Vec<Case> {
     }
     let own = Profile { memory: None, host_memory: None, ..device.profile().clone() };
     // A software adapter can run the variants that are meant for GPUs too.
-    let as_gpu = Profile { kind: Kind::Discrete, ..own.clone() };
+    let as_gpu = Profile { kind: Kind::Discrete, tensor_cores: false, ..own.clone() };
     let mut variants = vec![("floor", as_gpu.portable())];
     if own.subgroups {
         variants.push(("subgroups", Profile { integer_dot: own.integer_dot || own.kind == Kind::Software, ..as_gpu }));
     }
     if own.kind == Kind::Software {
         variants.push(("software", own));
+    } else if own.tensor_cores {
+        variants.push(("tensor", own));
     }
     variants.into_iter().flat_map(|(variant, profile)| cases_for(variant, profile)).collect()
 }

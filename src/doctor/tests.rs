@@ -14,7 +14,7 @@ use crate::{Device, Engine, Format, Kind, Model, Options, Plan, Profile, Result}
 
 thread_local! {
     /// Whether `Engine::load` checks kernels on this thread.
-    pub(super) static CHECKS_LOADS: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static CHECKS_LOADS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Sizes that no other test uses, each of which brings out one fault.

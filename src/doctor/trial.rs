@@ -88,7 +88,7 @@ fn untouched(guard: &[f32]) -> Result<()> {
 }
 
 /// The relative error of a row; infinite if it holds NaN.
-pub(super) fn distance((found, expected): (&[f32], &[f32])) -> f32 {
+pub(crate) fn distance((found, expected): (&[f32], &[f32])) -> f32 {
     let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>();
     let error = squares(&mut found.iter().zip(expected).map(|(a, b)| a - b)) / squares(&mut expected.iter().copied());
     if error.is_nan() { f32::INFINITY } else { error.sqrt() as f32 }

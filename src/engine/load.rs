@@ -64,6 +64,19 @@ impl Origin {
         Ok(notes)
     }
 
+    /// Moves to another device, if CUDA is what failed and the model fits there.
+    #[cfg(feature = "cuda")]
+    async fn leave_cuda(&mut self, model: &Model, cause: &str) -> bool {
+        let Some(mut device) = self.device.without_cuda().await else { return false };
+        let Some(plan) = self.plan.again(model, device.profile()).ok().filter(|plan| plan.report.require_fit().is_ok())
+        else {
+            return false;
+        };
+        device.note = Some(format!("CUDA is not used: {}", cause.lines().next().unwrap_or_default()));
+        (self.device, self.plan) = (device, plan);
+        true
+    }
+
     /// Loads, and plans again with less memory for as long as a GPU refuses what it was said to have.
     async fn load_or_lower(&mut self, model: &Model, progress: &mut impl FnMut(Progress)) -> Result<Executor> {
         let (mut retries, mut notes) = (0..RETRIES, Vec::new());
@@ -106,7 +119,16 @@ impl Engine {
         let weights = model.weights(|done, total| progress(Progress::Download { done, total })).await?;
         let embedder = Embedder::new(model, &plan.graph, &weights).await?;
         let mut origin = Origin { device, plan, weights };
-        let executor = origin.load_or_lower(model, &mut progress).await?;
+        let loaded = origin.load_or_lower(model, &mut progress).await;
+        #[cfg(feature = "cuda")]
+        let loaded = match loaded {
+            Err(Error::Device(cause)) if origin.leave_cuda(model, &cause).await => {
+                Box::pin(origin.load_or_lower(model, &mut progress)).await
+            }
+            loaded => loaded,
+        };
+        let executor = loaded?;
+        origin.plan.report.notes.extend(origin.device.note.take());
         if origin.device.adapters.is_empty() {
             // The CPU has its own copy, and is never loaded again.
             origin.weights = Weights::from_bytes(Vec::new());

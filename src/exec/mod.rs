@@ -1,6 +1,8 @@
 //! Executors: what runs a step.
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 pub(crate) mod gpu;
 #[cfg(not(target_family = "wasm"))]
 mod relay;

@@ -77,7 +77,10 @@ impl Target {
 
     pub(crate) fn attention_prefill(self, layer: Layer, op: &Attention) -> Kernel {
         let units = layer.heads.size / 8;
+        // Larger heads would not stay in registers.
+        let tensor = layer.pack() == 1 && units <= 16 && self.has_tensor_cores("attention_prefill", None);
         let (lanes, teams, keys, stride) = match (self.software, units) {
+            _ if tensor => (8, 16, 4, 4),
             (true, ..=16) => (1, 8, 16, 1),
             (true, _) => (8, 2, 4, 1),
             (false, ..=8) => (8, 16, 4, 4),
@@ -95,6 +98,7 @@ impl Target {
             ("CAP", op.cap.is_some().into()),
             ("SINKS", op.sinks.is_some().into()),
             ("CAUSAL", op.causal.into()),
+            ("TENSOR", tensor.into()),
         ])
     }
 }

@@ -73,7 +73,8 @@ impl Kernel {
         let integer = if self.constant("INTEGER") == 1 { " integer" } else { "" };
         let experts = if self.format.is_some() && self.constant("USED") > 0 { " experts" } else { "" };
         let cache = ["", "", " q8_0", "", " q4_0"][self.constant("PACK")];
-        format!("{}{format}{integer}{experts}{cache}", self.source)
+        let tensor = if self.constant("TENSOR") == 1 { " tensor" } else { "" };
+        format!("{}{format}{integer}{tensor}{experts}{cache}", self.source)
     }
 }
 

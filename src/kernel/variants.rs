@@ -94,6 +94,7 @@ pub(crate) struct Target {
     pub(super) software: bool,
     subgroups: bool,
     integer_dot: bool,
+    tensor_cores: bool,
     workgroup_memory: usize,
     avoided: Avoided,
     matvec_rows: Option<usize>,
@@ -107,6 +108,7 @@ impl Target {
             software: profile.kind == Kind::Software,
             subgroups: profile.subgroups,
             integer_dot: profile.integer_dot,
+            tensor_cores: profile.tensor_cores,
             workgroup_memory: profile.workgroup_memory as usize,
             avoided: profile.avoided,
             matvec_rows: profile.matvec_rows,
@@ -116,7 +118,9 @@ impl Target {
 
     /// The device as one family of kernels may use it.
     fn seen_by(mut self, source: &str, format: Option<Format>) -> Self {
-        let [integer_dot, subgroups, memory] = self.avoided.map(|all| all == 0 || all & family(source, format) == 0);
+        let [tensor_cores, integer_dot, subgroups, memory] =
+            self.avoided.map(|all| all == 0 || all & family(source, format) == 0);
+        self.tensor_cores &= tensor_cores;
         self.integer_dot &= integer_dot;
         self.subgroups &= subgroups;
         if !memory {
@@ -131,6 +135,11 @@ impl Target {
     pub(super) fn reducing(self, kernel: Kernel) -> Kernel {
         let subgroups = self.seen_by(kernel.source, kernel.format).subgroups;
         kernel.with(&[("SUBGROUPS", subgroups.into())])
+    }
+
+    /// Whether this family may run as written by hand in `native/cuda`.
+    pub(super) fn has_tensor_cores(self, source: &str, format: Option<Format>) -> bool {
+        self.seen_by(source, format).tensor_cores
     }
 
     /// Bytes of workgroup memory that `lib/reduce.wgsl` takes.
@@ -247,7 +256,8 @@ impl Target {
         };
         let depth = deepest.min(1 << linear.cols.div_ceil(GROUP).trailing_zeros());
         let tile = [("LANES", lanes), ("ROWS", rows), ("TEAMS", teams), ("TOKENS", tokens), ("DEPTH", depth)];
-        linear.kernel("matmul", integer).with(&tile).with(&[("STARTS", EXPERT_STARTS)])
+        let tensor = integer && self.has_tensor_cores("matmul", Some(linear.format));
+        linear.kernel("matmul", integer).with(&tile).with(&[("STARTS", EXPERT_STARTS), ("TENSOR", tensor.into())])
     }
 
     pub(crate) fn sample_peaks(self, vocabulary: usize) -> Kernel {

@@ -31,8 +31,13 @@ fn stage_inputs(thread: u32, group: u32) {
 }
 
 fn add_group(start: f32, w: Group, x: Packed) -> f32 {
-    let low = x.scale.x * f32(dot16(w.low, x.low));
-    let high = f32(dot16(w.high, x.high));
+    return add_dots(start, w, x, vec2f(f32(dot16(w.low, x.low)), f32(dot16(w.high, x.high))));
+}
+
+// Scales the products of a group's two halves.
+fn add_dots(start: f32, w: Group, x: Packed, dots: vec2f) -> f32 {
+    let low = x.scale.x * dots.x;
+    let high = dots.y;
 #if HALVES
     var sum = fma(w.scale.y, x.scale.y * high, fma(w.scale.x, low, start));
 #if OFFSETS

@@ -35,7 +35,7 @@ impl ModelArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device and memory")]
 pub struct PlanArgs {
-    /// auto (a real GPU, else the CPU), gpu (software adapters too), cpu, or numbers from `snugfit devices`, such as 0 or 0,1
+    /// auto (a real GPU, else the CPU), gpu (software adapters too), cuda (if built with it), cpu, or numbers from `snugfit devices`, such as 0 or 0,1
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
     /// Tokens of context, shared by parallel requests [default: the model's own, up to 8192 and as far as it fits]
@@ -88,6 +88,8 @@ impl PlanArgs {
 pub enum DeviceChoice {
     Auto,
     Gpu,
+    #[cfg(feature = "cuda")]
+    Cuda,
     Cpu,
     /// One GPU, or several that share the layers.
     Numbers(Vec<usize>),
@@ -98,6 +100,8 @@ impl DeviceChoice {
         match self {
             Self::Auto => Device::best().await,
             Self::Gpu => Device::gpu().await,
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Device::cuda().await,
             Self::Cpu => Ok(Device::cpu()),
             Self::Numbers(numbers) => {
                 let all = devices::adapters().await;
@@ -122,6 +126,9 @@ impl FromStr for DeviceChoice {
             "auto" => Ok(Self::Auto),
             "gpu" => Ok(Self::Gpu),
             "cpu" => Ok(Self::Cpu),
+            #[cfg(feature = "cuda")]
+            "cuda" => Ok(Self::Cuda),
+            #[cfg(not(feature = "cuda"))]
             "cuda" => Err("this build has no CUDA path\n  --device gpu runs NVIDIA cards through Vulkan or DX12"),
             _ => match text.split(',').map(|number| number.trim().parse()).collect::<Result<Vec<_>, _>>() {
                 Ok(numbers) if numbers.len() <= 16 => Ok(Self::Numbers(numbers)),

@@ -1,27 +1,20 @@
 //! An open wgpu device, whose every failure comes back as an [`Error`].
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use futures_channel::oneshot;
 
-use super::Adapter;
+use super::adapter::Adapter;
+use super::health::{Failure, Health};
 use crate::error::{Error, Result};
 use crate::profile::Profile;
 
 pub(super) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
-    name: String,
     /// Whether the device is an app's, whose handlers of errors are its own.
     is_adopted: bool,
-    /// The first thing that went wrong. wgpu would panic for want of a handler.
-    pub failure: Arc<OnceLock<Failure>>,
-}
-
-pub(super) struct Failure {
-    cause: String,
-    /// Whether a lack of memory can explain it. Drivers also show that by losing the device, or by dropping work.
-    pub may_be_memory: bool,
+    pub health: Health,
 }
 
 impl From<wgpu::Error> for Failure {
@@ -57,10 +50,9 @@ impl Drop for Context {
 
 impl Context {
     /// Opens the adapter with no more than the profile allows, so that wgpu itself holds the plan to it.
-    pub(super) async fn open(adapter: &Adapter, profile: &Profile) -> Result<Self> {
-        let (name, failure) = (profile.name.clone(), Arc::new(OnceLock::new()));
+    pub(super) async fn open(adapter: &Adapter, profile: &Profile, health: Health) -> Result<Self> {
         if let Some((device, queue)) = adapter.1.clone() {
-            return Ok(Self { device, queue, name, is_adopted: true, failure });
+            return Ok(Self { device, queue, is_adopted: true, health });
         }
         // In a browser an adapter gives only one device.
         #[cfg(target_family = "wasm")]
@@ -82,16 +74,17 @@ impl Context {
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 4 << 20..4 << 20 },
             ..wgpu::DeviceDescriptor::default()
         };
+        let name = &profile.name;
         let (device, queue) = adapter.0.request_device(&descriptor).await.map_err(|cause| {
             Error::Device(format!("cannot open {name}: {cause}\n  update its driver, or choose another with --device"))
         })?;
 
-        let (on_error, on_loss) = (Arc::clone(&failure), Arc::clone(&failure));
+        let (on_error, on_loss) = (Arc::clone(&health.failure), Arc::clone(&health.failure));
         device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(Failure::from(error))));
         device.set_device_lost_callback(move |_, message| {
             _ = on_loss.set(Failure { cause: format!("the device was lost: {message}"), may_be_memory: true });
         });
-        Ok(Self { device, queue, name, is_adopted: false, failure })
+        Ok(Self { device, queue, is_adopted: false, health })
     }
 
     /// Creates something. On an app's device that keeps its errors from the app's handler, which may panic. A
@@ -103,9 +96,9 @@ impl Context {
             is_guarded.then(|| [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind)));
         let created = create(&self.device);
         for error in scopes.into_iter().flatten().rev().filter_map(|scope| pollster::block_on(scope.pop())) {
-            _ = self.failure.set(error.into());
+            _ = self.health.failure.set(error.into());
         }
-        self.check().map(|()| created)
+        self.health.check().map(|()| created)
     }
 
     /// Submits commands. On an app's device it first waits for those `before`, so that frames never queue behind more.
@@ -121,58 +114,39 @@ impl Context {
         self.queue.submit([commands.finish()])
     }
 
-    /// Records a failure, after which the device is not trusted again, and returns the first that there was.
-    pub(super) fn error(&self, cause: impl std::fmt::Display) -> Error {
-        let failure = self.failure.get_or_init(|| Failure { cause: cause.to_string(), may_be_memory: true });
-        Error::Device(format!(
-            "{} failed: {}\n  close other programs that use it, or try a lower --memory, --portable or --device cpu",
-            self.name,
-            failure.cause.trim_end()
-        ))
-    }
-
-    /// An error if anything has gone wrong so far.
-    pub(super) fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(self.error(&failure.cause)))
-    }
-
     /// Waits for a mapping, if one is under way. Dropping this future loses nothing.
     pub(super) async fn finish(&self, slot: &mut Option<Mapping>) -> Result<()> {
         let Some(mapping) = slot else { return Ok(()) };
         self.drive(&mapping.after)?;
         let mapped = (&mut mapping.done).await;
         *slot = None;
-        self.check()?;
-        mapped.map_err(|cause| self.error(cause))?.map_err(|cause| self.error(cause))
+        self.health.check()?;
+        mapped.map_err(|cause| self.health.error(cause))?.map_err(|cause| self.health.error(cause))
     }
 
     /// Native callbacks run only while the device is polled.
     #[cfg(not(target_family = "wasm"))]
     fn drive(&self, until: &Option<wgpu::SubmissionIndex>) -> Result<()> {
-        self.check()?;
+        self.health.check()?;
         let wait = wgpu::PollType::Wait { submission_index: until.clone(), timeout: None };
         // wgpu reports a device that is lost during a wait by panicking.
         let polled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.device.poll(wait)));
-        polled.map_err(|_| self.error("the device was lost"))?.map(drop).map_err(|cause| self.error(cause))
+        polled
+            .map_err(|_| self.health.error("the device was lost"))?
+            .map(drop)
+            .map_err(|cause| self.health.error(cause))
     }
 
     /// The browser's event loop runs the callbacks.
     #[cfg(target_family = "wasm")]
     fn drive(&self, _: &Option<wgpu::SubmissionIndex>) -> Result<()> {
-        self.check()
+        self.health.check()
     }
 
     /// Copies bytes into a mapped buffer.
     pub(super) fn fill(&self, buffer: &wgpu::Buffer, offset: u64, bytes: &[u8]) -> Result<()> {
         let range = offset..offset + bytes.len() as u64;
-        buffer.get_mapped_range_mut(range).map_err(|cause| self.error(cause))?.copy_from_slice(bytes);
-        Ok(())
-    }
-
-    /// Copies the start of a mapped buffer out, and unmaps it.
-    pub(super) fn drain(&self, buffer: &wgpu::Buffer, out: &mut [u8]) -> Result<()> {
-        out.copy_from_slice(&buffer.get_mapped_range(..out.len() as u64).map_err(|cause| self.error(cause))?);
-        buffer.unmap();
+        buffer.get_mapped_range_mut(range).map_err(|cause| self.health.error(cause))?.copy_from_slice(bytes);
         Ok(())
     }
 }

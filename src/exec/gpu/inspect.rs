@@ -1,6 +1,7 @@
 //! Looks inside the GPU executor, for `doctor`, `bench` and the tests. Nothing here is on a request's path.
 
-use super::context::Context;
+use super::health::Health;
+use super::link::Api;
 use super::{Adapter, Executor};
 use crate::error::Result;
 use crate::plan::pieces;
@@ -39,11 +40,7 @@ pub struct Allocations {
 impl Executor {
     /// `None` where the API has no report: on Metal and in browsers.
     pub(crate) fn allocations(&self) -> Option<Allocations> {
-        let report = self.context.device.generate_allocator_report()?;
-        let ours =
-            report.allocations.iter().filter(|each| self.layout.buffers.iter().any(|buffer| buffer.label == each.name));
-        let bytes = ours.map(|each| each.size).sum();
-        Some(Allocations { buffers: report.allocations.len(), bytes, reserved: report.total_reserved_bytes })
+        self.link.allocations(&self.layout)
     }
 
     /// Fills scratch and cache with bits that are NaN as f32 and as f16, which betray any stray read or write.
@@ -115,18 +112,27 @@ impl Executor {
 
     /// The seconds that each dispatch takes.
     async fn time(&mut self, step: &Step, dispatches: &[usize]) -> Result<Option<Vec<f64>>> {
-        if !self.context.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
-            return Ok(None);
-        }
         let (resolved, extent) = (self.layout.staging.timestamps, Extent::of(step));
         let count = resolved.size as u32 / 8;
-        let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count };
-        let query_set = &self.context.device.create_query_set(&descriptor);
-        let tick = f64::from(self.context.queue.get_timestamp_period()) * 1e-9;
         let mut seconds = Vec::new();
         for group in dispatches.chunks(count as usize / 2) {
             self.run(step, std::iter::empty()).await?;
-            let mut encoder = self.encoder();
+            #[cfg_attr(not(feature = "cuda"), expect(clippy::infallible_destructuring_match))]
+            let wgpu = match &self.link.api {
+                Api::Wgpu(wgpu) => wgpu,
+                #[cfg(feature = "cuda")]
+                Api::Cuda(queue) => {
+                    return queue.time(&self.layout, dispatches, &extent).map_err(|each| self.link.health.record(each));
+                }
+            };
+            let (device, resources) = (&wgpu.context.device, &wgpu.resources);
+            if !device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+                return Ok(None);
+            }
+            let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count };
+            let query_set = &device.create_query_set(&descriptor);
+            let tick = f64::from(wgpu.context.queue.get_timestamp_period()) * 1e-9;
+            let mut encoder = device.create_command_encoder(&Default::default());
             for (query, &index) in (0..).step_by(2).zip(group) {
                 let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
                     query_set,
@@ -135,11 +141,12 @@ impl Executor {
                 });
                 let mut pass =
                     encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-                self.resources.dispatch(&mut pass, &self.layout, index, &extent);
+                resources.dispatch(&mut pass, &self.layout, index, &extent);
             }
-            encoder.resolve_query_set(query_set, 0..2 * group.len() as u32, self.resources.buffer(resolved), 0);
-            self.stamp(&mut encoder);
-            self.send(encoder);
+            encoder.resolve_query_set(query_set, 0..2 * group.len() as u32, resources.buffer(resolved), 0);
+            resources.encode(&mut encoder, &self.layout, &super::stamp());
+            wgpu.context.submit(encoder, &None);
+            self.proof = self.proof.wrapping_add(self.serial);
             let ticks: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(&self.contents(resolved).await?);
             seconds.extend(ticks[..group.len()].iter().map(|[start, end]| end.saturating_sub(*start) as f64 * tick));
         }
@@ -152,7 +159,7 @@ pub(crate) async fn bandwidth(adapter: &Adapter, profile: &Profile) -> Result<Op
     let layout = crate::plan::bandwidth_layout(profile)?;
     let sweep: Vec<usize> = (1..layout.dispatches.len()).collect();
     let bytes: u64 = layout.dispatches.iter().map(|dispatch| dispatch.cost.bytes).sum();
-    let mut executor = Executor::allocate(Context::open(adapter, profile).await?, profile, layout).await?;
+    let mut executor = Executor::allocate(adapter, profile, layout, Health::new(&profile.name)).await?;
     // Some GPUs compress cleared memory, and would read zeros faster than weights.
     executor.poison().await?;
     let mut fastest = f64::INFINITY;

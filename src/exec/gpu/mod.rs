@@ -1,8 +1,10 @@
-//! The GPU executor: replays a plan's programs through wgpu, several steps ahead of the host.
+//! The GPU executor: replays a plan's programs through wgpu or CUDA, several steps ahead of the host.
 
 mod adapter;
 mod context;
+mod health;
 mod inspect;
+mod link;
 mod native;
 mod resources;
 mod ring;
@@ -13,17 +15,19 @@ mod tests;
 mod upload;
 
 use std::ops::Range;
-use std::sync::Arc;
 
-pub(crate) use adapter::Adapter;
+pub(crate) use adapter::Adapter as WgpuAdapter;
 use bytemuck::Zeroable;
+#[cfg(any(test, feature = "cuda"))]
+pub(crate) use health::Failure;
 pub(crate) use inspect::bandwidth;
 pub use inspect::{Allocations, KernelTime};
+pub(crate) use link::{Adapter, Command};
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use share::{Part, Task};
 
-use self::context::{Context, Mapping};
-use self::resources::Resources;
+use self::health::Health;
+use self::link::{Claim, Link};
 use self::ring::Ring;
 use super::Refusal;
 use crate::error::{Error, Result};
@@ -41,8 +45,8 @@ const HEAD_START: usize = 24;
 /// One step in flight.
 #[derive(Default)]
 struct Frame {
-    batch: Option<Mapping>,
-    results: Option<Mapping>,
+    batch: Claim,
+    results: Claim,
     /// What the device's sum of serial numbers must be after the step.
     proof: u32,
     /// The cells that it draws into, as bits.
@@ -50,8 +54,7 @@ struct Frame {
 }
 
 pub(crate) struct Executor {
-    context: Context,
-    resources: Resources,
+    link: Link,
     layout: Layout,
     frames: Vec<Frame>,
     ring: Ring,
@@ -65,7 +68,6 @@ pub(crate) struct Executor {
     proof: u32,
     /// Multiply-adds after which a submission is cut.
     submission_work: u64,
-    latest: Option<wgpu::SubmissionIndex>,
     words: Vec<u32>,
     /// A step of draws alone, which names rows of logits.
     rows: Step,
@@ -96,16 +98,15 @@ impl Executor {
         mut layout: Layout,
         model: (&Graph, &Weights),
     ) -> Result<Self, Refusal> {
-        let context = Context::open(adapter, profile).await?;
-        let failure = Arc::clone(&context.failure);
+        let health = Health::new(&profile.name);
         let small = Vec::from_iter(layout.contents.extract_if(.., |each| !matches!(each.1, Content::Tiles { .. })));
         let trial = async {
-            let mut executor = Self::allocate(context, profile, layout).await?;
+            let mut executor = Self::allocate(adapter, profile, layout, health.clone()).await?;
             executor.upload(&small, model, &mut |_| {}).await?;
             executor.warm_up().await?;
             Ok(executor)
         };
-        let is_full = || failure.get().is_some_and(|failure| failure.may_be_memory);
+        let is_full = || health.failure.get().is_some_and(|failure| failure.may_be_memory);
         trial.await.map_err(|error| Refusal { error, full: is_full().then_some(0) })
     }
 
@@ -116,17 +117,15 @@ impl Executor {
     }
 
     /// Creates and touches every buffer: drivers commit memory, and wgpu zeroes it, only at first use.
-    async fn allocate(context: Context, profile: &Profile, layout: Layout) -> Result<Self> {
+    async fn allocate(adapter: &Adapter, profile: &Profile, layout: Layout, health: Health) -> Result<Self> {
         let mut executor = Self {
-            resources: Resources::create(&context, &layout)?,
-            context,
+            link: Link::open(adapter, profile, &layout, health).await?,
             frames: layout.staging.frames.iter().map(|_| Frame::default()).collect(),
             submitted: 0,
             collected: 0,
             serial: 0,
             proof: 0,
             submission_work: profile.max_work.unwrap_or(Target::of(profile).submission_work).max(1),
-            latest: None,
             words: Vec::with_capacity(layout.staging.batch.size as usize / 4),
             rows: Step::default(),
             scores: Default::default(),
@@ -136,14 +135,12 @@ impl Executor {
             role: Role::Decode,
             layout,
         };
-        let mut encoder = executor.begin(&Step::default())?;
-        for (buffer, planned) in executor.resources.buffers.iter().zip(&executor.layout.buffers) {
-            if !matches!(planned.purpose, Purpose::Upload | Purpose::Readback | Purpose::Exchange) {
-                encoder.clear_buffer(buffer, 0, None);
-            }
-        }
-        executor.stamp(&mut encoder);
-        executor.end(encoder, 0, std::iter::empty());
+        let buffers = executor.layout.buffers.iter().enumerate();
+        let kept = buffers.filter(|(_, each)| !matches!(each.purpose, Purpose::Upload | Purpose::Readback));
+        let mut commands = Vec::from_iter(kept.map(|(index, _)| Command::Clear(index)));
+        commands.extend(executor.begin(&Step::default())?);
+        commands.push(stamp());
+        executor.end(commands, 0, std::iter::empty());
         executor.collect().await?;
         Ok(executor)
     }
@@ -161,7 +158,7 @@ impl Executor {
     }
 
     pub(crate) fn has_failed(&self) -> bool {
-        self.context.check().is_err()
+        self.link.health.check().is_err()
     }
 
     /// Steps that can be submitted before the oldest must be collected.
@@ -192,17 +189,17 @@ impl Executor {
 
     /// Waits for the oldest step in flight, has it prove that it ran, and returns the cells.
     pub(crate) async fn collect(&mut self) -> Result<[u32; CELLS]> {
-        self.context.check()?;
+        self.link.health.check()?;
         let index = self.collected % self.frames.len();
         let frame = &mut self.frames[index];
-        self.context.finish(&mut frame.batch).await?;
-        self.context.finish(&mut frame.results).await?;
+        self.link.finish(&mut frame.batch).await?;
+        self.link.finish(&mut frame.results).await?;
         self.collected += 1;
         let mut results = Results::zeroed();
-        let buffer = self.resources.buffer(self.layout.staging.frames[index].1);
-        self.context.drain(buffer, bytemuck::bytes_of_mut(&mut results))?;
+        let slice = Slice { size: size_of::<Results>() as u64, ..self.layout.staging.frames[index].1 };
+        self.link.drain(slice, |bytes| bytemuck::bytes_of_mut(&mut results).copy_from_slice(bytes))?;
         if results.proof != frame.proof {
-            return Err(self.context.error("it did not finish the work that it was given, and did not say why"));
+            return Err(self.link.health.error("it did not finish the work that it was given, and did not say why"));
         }
         if (0..CELLS).any(|cell| frame.cells >> cell & 1 == 1 && results.cells[cell] == NOT_FINITE) {
             return Err(Error::NonFinite);
@@ -260,11 +257,9 @@ impl Executor {
 
     /// Shows `look` the start of the readback buffer. No step may be in flight.
     async fn look_back(&mut self, size: u64, look: impl FnOnce(&[f32])) -> Result<()> {
-        let buffer = self.resources.buffer(self.layout.staging.readback);
-        self.context.finish(&mut Some(Mapping::start(buffer, wgpu::MapMode::Read, &None))).await?;
-        look(bytemuck::cast_slice(&buffer.get_mapped_range(..size).map_err(|cause| self.context.error(cause))?));
-        buffer.unmap();
-        Ok(())
+        let slice = Slice { size, ..self.layout.staging.readback };
+        self.link.finish(&mut self.link.claim(slice, wgpu::MapMode::Read)).await?;
+        self.link.drain(slice, |bytes| look(bytemuck::cast_slice(bytes)))
     }
 
     /// Runs some dispatches to their end, and proves that they and all before them ran. No step may be in flight.
@@ -286,74 +281,66 @@ impl Executor {
         cells: u32,
         wanted: Option<Slice>,
     ) -> Result<()> {
-        let encoder = self.begin(step)?;
-        let encoder = self.encode(encoder, dispatches, &Extent::of(step))?;
-        self.end(encoder, cells, wanted.into_iter());
+        let commands = self.begin(step)?;
+        let commands = self.encode(commands, dispatches, &Extent::of(step))?;
+        self.end(commands, cells, wanted.into_iter());
         Ok(())
     }
 
     /// Starts a step's commands, with the copy of its batch.
-    fn begin(&mut self, step: &Step) -> Result<wgpu::CommandEncoder> {
-        self.context.check()?;
+    fn begin(&mut self, step: &Step) -> Result<Vec<Command>> {
+        self.link.health.check()?;
         let (upload, _) = self.layout.staging.frames[self.submitted % self.frames.len()];
         write_batch(step, self.next_serial(), &mut self.words);
-        self.context.fill(self.resources.buffer(upload), 0, bytemuck::cast_slice(&self.words))?;
-        self.resources.buffer(upload).unmap();
-        let mut encoder = self.encoder();
-        self.resources.copy(
-            &mut encoder,
-            Slice { size: 4 * self.words.len() as u64, ..upload },
-            self.layout.staging.batch,
-        );
-        Ok(encoder)
+        self.link.fill(upload, bytemuck::cast_slice(&self.words))?;
+        self.link.release(upload);
+        Ok(vec![Command::Copy(Slice { size: 4 * self.words.len() as u64, ..upload }, self.layout.staging.batch)])
     }
 
     /// Adds what waits in the ring, and dispatches. Long work is cut into submissions; the last is returned unsent.
     fn encode(
         &mut self,
-        mut encoder: wgpu::CommandEncoder,
+        mut commands: Vec<Command>,
         dispatches: impl Iterator<Item = usize>,
         extent: &Extent,
-    ) -> Result<wgpu::CommandEncoder> {
-        self.unload(&mut encoder)?;
+    ) -> Result<Vec<Command>> {
+        self.unload(&mut commands)?;
         let mut dispatches = dispatches.peekable();
         let mut allowance = if self.submitted == self.collected { HEAD_START } else { usize::MAX };
         loop {
-            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-            let mut work = 0;
+            let (mut pass, mut work) = (Vec::new(), 0);
             while let Some(index) = dispatches.next_if(|_| work < self.submission_work && allowance > 0) {
                 let dispatch = &self.layout.dispatches[index];
                 if dispatch.is_needed(extent) {
-                    self.resources.dispatch(&mut pass, &self.layout, index, extent);
+                    pass.push(index);
                     let (products, bytes) = dispatch.work(extent);
                     work += products.max(BYTE_WORK * bytes);
                     allowance -= 1;
                 }
             }
-            self.resources.dispatch(&mut pass, &self.layout, 0, extent);
-            drop(pass);
+            pass.push(0);
+            commands.push(Command::Pass(pass, *extent));
             if dispatches.peek().is_none() {
-                return Ok(encoder);
+                return Ok(commands);
             }
-            let full = std::mem::replace(&mut encoder, self.encoder());
-            self.send(full);
+            self.send(std::mem::take(&mut commands));
             allowance = usize::MAX;
         }
     }
 
     /// Submits a step's last commands, with the copies of its results and of all that is `wanted` to the host.
-    fn end(&mut self, mut encoder: wgpu::CommandEncoder, cells: u32, wanted: impl Iterator<Item = Slice>) {
+    fn end(&mut self, mut commands: Vec<Command>, cells: u32, wanted: impl Iterator<Item = Slice>) {
         let frame = self.submitted % self.frames.len();
         let ((upload, readback), mut place) = (self.layout.staging.frames[frame], self.layout.staging.readback);
         for slice in wanted {
-            self.resources.copy(&mut encoder, slice, place);
+            commands.push(Command::Copy(slice, place));
             place.offset += slice.size;
         }
-        self.resources.copy(&mut encoder, self.layout.staging.results, readback);
-        let index = self.send(encoder);
+        commands.push(Command::Copy(self.layout.staging.results, readback));
+        self.send(commands);
         self.frames[frame] = Frame {
-            batch: Some(Mapping::start(self.resources.buffer(upload), wgpu::MapMode::Write, &index)),
-            results: Some(Mapping::start(self.resources.buffer(readback), wgpu::MapMode::Read, &index)),
+            batch: self.link.claim(upload, wgpu::MapMode::Write),
+            results: self.link.claim(readback, wgpu::MapMode::Read),
             proof: self.proof,
             cells,
         };
@@ -365,26 +352,19 @@ impl Executor {
         self.serial
     }
 
-    fn encoder(&self) -> wgpu::CommandEncoder {
-        self.context.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
-    }
-
-    /// Adds the dispatch that counts a submission, in a pass of its own.
-    fn stamp(&self, encoder: &mut wgpu::CommandEncoder) {
-        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-        self.resources.dispatch(&mut pass, &self.layout, 0, &Extent::default());
-    }
-
     /// Submits commands that hold one stamp.
-    fn send(&mut self, encoder: wgpu::CommandEncoder) -> Option<wgpu::SubmissionIndex> {
+    fn send(&mut self, commands: Vec<Command>) {
         self.proof = self.proof.wrapping_add(self.serial);
         #[cfg(test)]
-        let encoder = if tests::drops_this_submission() { self.encoder() } else { encoder };
-        let index = self.context.submit(encoder, &self.latest);
-        self.latest.clone_from(&index);
-        self.turn_ring(&index);
-        index
+        let commands = if tests::drops_this_submission() { Vec::new() } else { commands };
+        self.link.submit(&self.layout, &commands);
+        self.turn_ring();
     }
+}
+
+/// The dispatch that counts a submission, in a pass of its own.
+fn stamp() -> Command {
+    Command::Pass(vec![0], Extent::default())
 }
 
 /// The cells that a step draws into, as bits.

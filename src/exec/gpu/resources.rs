@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use wgpu::BufferUsages as Usage;
 
 use super::context::Context;
+use super::link::Command;
 use crate::error::Result;
 use crate::kernel::Kernel;
 use crate::plan::program::{Access, Binding, Buffer, Extent, Layout, Purpose, Slice};
 
 pub(super) struct Resources {
-    pub buffers: Vec<wgpu::Buffer>,
+    buffers: Vec<wgpu::Buffer>,
     /// One for each kernel.
     pipelines: Vec<wgpu::ComputePipeline>,
     /// One for each dispatch.
@@ -43,9 +44,17 @@ impl Resources {
         &self.buffers[slice.buffer]
     }
 
-    /// Copies all of `from` to the start of `to`.
-    pub(super) fn copy(&self, encoder: &mut wgpu::CommandEncoder, from: Slice, to: Slice) {
-        encoder.copy_buffer_to_buffer(self.buffer(from), from.offset, self.buffer(to), to.offset, from.size);
+    pub(super) fn encode(&self, encoder: &mut wgpu::CommandEncoder, layout: &Layout, command: &Command) {
+        match *command {
+            Command::Copy(from, to) => {
+                encoder.copy_buffer_to_buffer(self.buffer(from), from.offset, self.buffer(to), to.offset, from.size);
+            }
+            Command::Clear(buffer) => encoder.clear_buffer(&self.buffers[buffer], 0, None),
+            Command::Pass(ref dispatches, ref extent) => {
+                let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+                dispatches.iter().for_each(|&index| self.dispatch(&mut pass, layout, index, extent));
+            }
+        }
     }
 
     pub(super) fn dispatch(&self, pass: &mut wgpu::ComputePass, layout: &Layout, index: usize, extent: &Extent) {

@@ -1,14 +1,14 @@
 //! The plan's fixed ring, through which all data goes up. `Queue::write_buffer` would allocate behind the plan's back.
 
 use super::Executor;
-use super::context::Mapping;
+use super::link::{Claim, Command};
 use crate::error::Result;
 use crate::plan::program::{Slice, Staging};
 
 /// Gathers writes in one buffer while the device empties the others.
 pub(super) struct Ring {
     /// For each place in the ring: its buffer of bytes, and its serial number.
-    mappings: Vec<[Option<Mapping>; 2]>,
+    claims: Vec<[Claim; 2]>,
     current: usize,
     /// Where the bytes in the current buffer go, in order.
     targets: Vec<Slice>,
@@ -18,8 +18,8 @@ pub(super) struct Ring {
 
 impl Ring {
     pub(super) fn new(staging: &Staging) -> Self {
-        let mappings = staging.ring.iter().map(|_| [None, None]).collect();
-        Self { mappings, current: 0, targets: Vec::new(), is_leaving: false }
+        let claims = staging.ring.iter().map(|_| Default::default()).collect();
+        Self { claims, current: 0, targets: Vec::new(), is_leaving: false }
     }
 }
 
@@ -34,55 +34,55 @@ impl Executor {
     }
 
     /// Returns where to write the bytes, a multiple of 16, that go to `target` with the next submission.
-    pub(super) async fn reserve(&mut self, target: Slice) -> Result<(wgpu::Buffer, u64)> {
+    pub(super) async fn reserve(&mut self, target: Slice) -> Result<Slice> {
         let mut used = self.ring.targets.iter().map(|target| target.size).sum::<u64>();
         if used + target.size > self.ring_bytes() as u64 {
-            let mut encoder = self.encoder();
-            self.unload(&mut encoder)?;
-            self.stamp(&mut encoder);
-            self.send(encoder);
+            let mut commands = Vec::new();
+            self.unload(&mut commands)?;
+            commands.push(super::stamp());
+            self.send(commands);
             used = 0;
         }
-        for mapping in &mut self.ring.mappings[self.ring.current] {
-            self.context.finish(mapping).await?;
+        for claim in &mut self.ring.claims[self.ring.current] {
+            self.link.finish(claim).await?;
         }
         self.ring.targets.push(target);
-        Ok((self.resources.buffer(self.ring_slices()[0]).clone(), used))
+        Ok(Slice { offset: used, ..self.ring_slices()[0] })
     }
 
     /// Writes a multiple of 16 bytes to the start of `slice`, at the latest with the next submission.
     pub(super) async fn write(&mut self, mut slice: Slice, bytes: &[u8]) -> Result<()> {
         for bytes in bytes.chunks(self.ring_bytes()) {
-            let (buffer, offset) = self.reserve(Slice { size: bytes.len() as u64, ..slice }).await?;
-            self.context.fill(&buffer, offset, bytes)?;
+            let place = self.reserve(Slice { size: bytes.len() as u64, ..slice }).await?;
+            self.link.fill(place, bytes)?;
             slice.offset += bytes.len() as u64;
         }
         Ok(())
     }
 
     /// Adds the copies of what has been written, with a new serial number that proves their arrival.
-    pub(super) fn unload(&mut self, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
+    pub(super) fn unload(&mut self, commands: &mut Vec<Command>) -> Result<()> {
         if self.ring.targets.is_empty() {
             return Ok(());
         }
         let (number, [mut from, serial]) = (self.next_serial(), self.ring_slices());
-        self.context.fill(self.resources.buffer(serial), 0, &number.to_le_bytes())?;
-        [from, serial].into_iter().for_each(|slice| self.resources.buffer(slice).unmap());
+        self.link.fill(serial, &number.to_le_bytes())?;
+        [from, serial].into_iter().for_each(|slice| self.link.release(slice));
         for target in self.ring.targets.drain(..) {
-            self.resources.copy(encoder, Slice { size: target.size, ..from }, target);
+            commands.push(Command::Copy(Slice { size: target.size, ..from }, target));
             from.offset += target.size;
         }
-        self.resources.copy(encoder, Slice { size: 4, ..serial }, self.layout.staging.batch);
+        commands.push(Command::Copy(Slice { size: 4, ..serial }, self.layout.staging.batch));
         self.ring.is_leaving = true;
         Ok(())
     }
 
     /// After a submission: if it carried the current buffer, asks for that back and moves on to the next.
-    pub(super) fn turn_ring(&mut self, after: &Option<wgpu::SubmissionIndex>) {
+    pub(super) fn turn_ring(&mut self) {
         if std::mem::take(&mut self.ring.is_leaving) {
-            let remap = |slice| Some(Mapping::start(self.resources.buffer(slice), wgpu::MapMode::Write, after));
-            self.ring.mappings[self.ring.current] = self.ring_slices().map(remap);
-            self.ring.current = (self.ring.current + 1) % self.ring.mappings.len();
+            let remap = |slice| self.link.claim(slice, wgpu::MapMode::Write);
+            self.ring.claims[self.ring.current] = self.ring_slices().map(remap);
+            self.ring.current = (self.ring.current + 1) % self.ring.claims.len();
         }
     }
 }

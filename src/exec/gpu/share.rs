@@ -86,18 +86,18 @@ impl Executor {
             if let Some(fill) = now.clone().next().and_then(fill) {
                 self.stream(fill, kept, workers).await?;
             }
-            let encoder = if std::mem::take(&mut is_first) { self.begin(step)? } else { self.encoder() };
+            let commands = if std::mem::take(&mut is_first) { self.begin(step)? } else { Vec::new() };
             if rest.is_empty() {
                 let draws = self.draws(if has_head { step.draws.len() } else { 0 });
-                let encoder = self.encode(encoder, now.chain(draws), &extent)?;
+                let commands = self.encode(commands, now.chain(draws), &extent)?;
                 let owed = std::mem::take(&mut self.owed);
                 let wanted = if self.rides_along(&owed) { &owed.0[..] } else { &[] }.iter().map(|&(_, slice)| slice);
-                self.end(encoder, if has_head { super::cells_of(step) } else { 0 }, wanted);
+                self.end(commands, if has_head { super::cells_of(step) } else { 0 }, wanted);
                 self.owed = owed;
                 return Ok(());
             }
-            let encoder = self.encode(encoder, now, &extent)?;
-            self.send(encoder);
+            let commands = self.encode(commands, now, &extent)?;
+            self.send(commands);
         }
     }
 
@@ -112,8 +112,8 @@ impl Executor {
         let task_bytes = (STREAM_BYTES / band).max(1) * band;
         for piece in pieces(0..window.size as usize, self.ring_bytes() / band * band) {
             let target = Slice { offset: window.offset + piece.start as u64, size: piece.len() as u64, ..window };
-            let (buffer, offset) = self.reserve(target).await?;
-            let context = &self.context;
+            let place = self.reserve(target).await?;
+            let link = &self.link;
             workers(piece.len().div_ceil(task_bytes), &|task, room| {
                 let start = piece.start + task * task_bytes;
                 let out = &mut room[..task_bytes.min(piece.end - start)];
@@ -124,10 +124,10 @@ impl Executor {
                         tile(format, cols, kept.rows(source.weight, rows), source.stride, out);
                     }
                 }
-                // The context remembers a failure.
-                _ = context.fill(&buffer, offset + (start - piece.start) as u64, out);
+                // The link remembers a failure.
+                _ = link.fill(Slice { offset: place.offset + (start - piece.start) as u64, ..place }, out);
             });
         }
-        self.context.check()
+        self.link.health.check()
     }
 }

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use pollster::block_on;
 
-use super::context::{Context, Failure};
+use super::Failure;
+use super::context::Context;
 use crate::exec::Executor;
 use crate::synthetic::{Shape, Synthetic};
 use crate::{Device, Engine, Error, Event, Model, Options, Plan, Request, Result, Sampling};
@@ -29,7 +30,7 @@ pub(super) fn drops_this_submission() -> bool {
 pub(super) fn allocate(context: &Context, size: u64) -> Result<()> {
     LATEST.set(KEEPS_LATEST.get().then(|| context.device.clone()));
     let taken = DEVICES.with_borrow_mut(|devices| {
-        let device = Arc::downgrade(&context.failure);
+        let device = Arc::downgrade(&context.health.failure);
         if !devices.last().is_some_and(|(last, _)| last.ptr_eq(&device)) {
             devices.push((device, 0));
         }
@@ -38,7 +39,7 @@ pub(super) fn allocate(context: &Context, size: u64) -> Result<()> {
         *taken
     });
     let is_refused = UNTIL_REFUSAL.replace(UNTIL_REFUSAL.get() - 1) == 0 || taken > CAPACITY.get();
-    if is_refused { Err(context.error("out of memory")) } else { Ok(()) }
+    if is_refused { Err(context.health.error("out of memory")) } else { Ok(()) }
 }
 
 fn live_devices() -> usize {

@@ -1,0 +1,125 @@
+//! Finds NVIDIA's cards and describes them to the planner.
+
+use std::ffi::CStr;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use super::{Result, compile, driver, failure};
+use crate::profile::{Kind, Profile};
+
+/// One card, of compute capability 8.0 or later.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Card {
+    device: sys::CUdevice,
+    name: String,
+    /// Such as 90, for sm_90.
+    pub(super) architecture: i32,
+    /// The driver's CUDA, such as 12080 for 12.8.
+    pub(super) version: i32,
+    is_integrated: bool,
+    /// With a context open, as it will be under the plan.
+    free_memory: u64,
+}
+
+impl Card {
+    /// Every card that can be used, or why there is none.
+    pub(crate) fn all() -> std::result::Result<Vec<Self>, String> {
+        // SAFETY: this loads NVIDIA's libraries. No other call is made unless both are there.
+        let missing = match unsafe { (sys::is_culib_present(), cudarc::nvrtc::sys::is_culib_present()) } {
+            (false, _) => "NVIDIA's driver (libcuda)",
+            (true, false) => "NVIDIA's compiler (libnvrtc)",
+            (true, true) => return Self::search().map_err(|failure| failure.cause),
+        };
+        Err(format!("{missing} was not found"))
+    }
+
+    fn search() -> Result<Vec<Self>> {
+        // SAFETY: these calls only write their results.
+        let (version, count) = unsafe {
+            driver!(cuInit(0))?;
+            (driver!(cuDriverGetVersion() -> value)?, driver!(cuDeviceGetCount() -> value)?)
+        };
+        if version < 12_000 {
+            return Err(failure("the driver is older than CUDA 12".into()));
+        }
+        let (mut cards, mut obstacle) = (Vec::new(), failure("the driver lists no card".into()));
+        for ordinal in 0..count {
+            match Self::describe(ordinal, version) {
+                Ok(card) => cards.push(card),
+                Err(cause) => obstacle = cause,
+            }
+        }
+        if cards.is_empty() { Err(obstacle) } else { Ok(cards) }
+    }
+
+    fn describe(ordinal: i32, version: i32) -> Result<Self> {
+        // SAFETY: these calls only write their results, and the name's room is as large as stated.
+        unsafe {
+            let (device, mut name) = (driver!(cuDeviceGet(ordinal) -> value)?, [0u8; 256]);
+            driver!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+            let ask = |attribute| driver!(cuDeviceGetAttribute(attribute, device) -> value);
+            let architecture = 10 * ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            if architecture < 80 {
+                return Err(failure(format!("{name} is older than sm_80")));
+            }
+            let is_integrated = ask(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+            let card = Self { device, name, architecture, version, is_integrated, free_memory: 0 };
+            let (_context, mut total) = (card.open()?, 0);
+            Ok(Self { free_memory: driver!(cuMemGetInfo_v2(&raw mut total) -> value)? as u64, ..card })
+        }
+    }
+
+    /// The card's context, current on this thread.
+    pub(super) fn open(&self) -> Result<Context> {
+        // SAFETY: the driver gave this device.
+        let handle = unsafe { driver!(cuDevicePrimaryCtxRetain(self.device) -> value)? };
+        let context = Context { device: self.device, handle };
+        context.enter().map(|()| context)
+    }
+
+    pub(crate) fn profile(&self, host_memory: Option<u64>) -> Profile {
+        Profile {
+            name: self.name.clone(),
+            kind: if self.is_integrated { Kind::Integrated } else { Kind::Discrete },
+            memory: Some(self.free_memory),
+            // Kernels index bytes in 32 bits.
+            max_buffer: u32::MAX.into(),
+            max_binding: u32::MAX.into(),
+            host_memory,
+            workgroup_memory: 48 << 10,
+            subgroups: true,
+            integer_dot: true,
+            tensor_cores: true,
+            ..Profile::default()
+        }
+    }
+
+    /// The API, the driver and the compiler, for people.
+    pub(crate) fn driver(&self) -> String {
+        let (major, minor) = (self.version / 1000, self.version % 1000 / 10);
+        format!("CUDA {major}.{minor}, NVRTC {}, sm_{}, subgroups of 32", compile::version(), self.architecture)
+    }
+}
+
+/// A hold on a card's primary context. When the last one goes, so do its memory and any error that it was left in.
+pub(super) struct Context {
+    device: sys::CUdevice,
+    handle: sys::CUcontext,
+}
+
+impl Context {
+    /// An engine can move between threads, and one thread can drive several cards.
+    pub(super) fn enter(&self) -> Result<()> {
+        // SAFETY: the context is held.
+        unsafe { driver!(cuCtxSetCurrent(self.handle)) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this is the one release of its hold.
+        _ = unsafe { driver!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+    }
+}

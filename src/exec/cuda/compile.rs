@@ -1,0 +1,110 @@
+//! Turns a kernel into machine code with NVRTC, and keeps that on disk.
+
+use std::ffi::CString;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::ptr::{null, null_mut};
+
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+
+use super::translate::{Source, translate};
+use super::{Result, failure};
+use crate::kernel::Kernel;
+
+/// Multiply-adds are fused only where the WGSL says so, so that all variants round alike. Division is held to 2 ulp,
+/// which WGSL allows.
+const OPTIONS: [&str; 5] = ["--std=c++17", "-w", "--fmad=false", "--prec-div=false", "--prec-sqrt=false"];
+
+pub(super) fn source(kernel: &Kernel) -> Result<Source> {
+    let native = (kernel.constant("TENSOR") == 1).then_some(match kernel.source {
+        "matmul" => include_str!("../../../native/cuda/matmul.cuh"),
+        _ => include_str!("../../../native/cuda/attention_prefill.cuh"),
+    });
+    translate(&kernel.wgsl(), native).map_err(|cause| failure(format!("{kernel} cannot be translated: {cause}")))
+}
+
+pub(super) fn version() -> String {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: it only writes the two numbers.
+    unsafe { sys::nvrtcVersion(&raw mut major, &raw mut minor) };
+    format!("{major}.{minor}")
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The cubin of some C++. `cache` is the user's cache, if there is one. A file there ends with a hash of the rest,
+/// so one that is damaged or half written is compiled again, as is everything if the folder cannot be used.
+pub(super) fn cubin(text: &str, architecture: i32, cache: Option<&Path>) -> Result<Vec<u8>> {
+    let folder = cache.map(|cache| cache.join("snugfit").join("cubins-v1"));
+    let name = format!("{:016x}", hash((text, architecture, OPTIONS, version())));
+    if let Some(stored) = folder.as_ref().and_then(|folder| std::fs::read(folder.join(&name)).ok())
+        && let Some((cubin, sum)) = stored.split_last_chunk()
+        && hash(cubin).to_le_bytes() == *sum
+    {
+        return Ok(cubin.into());
+    }
+    let cubin = Program::compile(text, architecture, &[])?.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
+    if let Some(folder) = folder {
+        let stored = [&cubin[..], &hash(&cubin[..]).to_le_bytes()].concat();
+        _ = std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join(name), stored));
+    }
+    Ok(cubin)
+}
+
+fn check(status: nvrtcResult) -> Result<()> {
+    status.result().map_err(|_| failure(format!("NVRTC gave {status:?}")))
+}
+
+pub(super) struct Program(nvrtcProgram);
+
+impl Program {
+    pub(super) fn compile(text: &str, architecture: i32, extra: &[&str]) -> Result<Self> {
+        let terminated = |text: &str| CString::new(text).expect("sources and options hold no NUL");
+        let (text, target) = (terminated(text), format!("--gpu-architecture=sm_{architecture}"));
+        let options = Vec::from_iter(OPTIONS.iter().chain(extra).copied().chain([&*target]).map(terminated));
+        let pointers = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
+        let mut handle = null_mut();
+        // SAFETY: the strings outlive the calls.
+        check(unsafe { sys::nvrtcCreateProgram(&raw mut handle, text.as_ptr(), null(), 0, null(), null()) })?;
+        let program = Self(handle);
+        // SAFETY: as above.
+        match check(unsafe { sys::nvrtcCompileProgram(handle, pointers.len() as i32, pointers.as_ptr()) }) {
+            Ok(()) => Ok(program),
+            Err(error) => {
+                let log = program.log()?;
+                let line = log.lines().find(|line| line.contains("error")).unwrap_or_default();
+                Err(failure(format!("{}: {line}", error.cause)))
+            }
+        }
+    }
+
+    pub(super) fn log(&self) -> Result<String> {
+        let log = self.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+        Ok(String::from_utf8_lossy(&log).trim_end_matches('\0').into())
+    }
+
+    /// One of the compiler's outputs, by the pair of functions that measure and copy it.
+    pub(super) fn output(
+        &self,
+        measure: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        copy: unsafe fn(nvrtcProgram, *mut std::ffi::c_char) -> nvrtcResult,
+    ) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the program is alive.
+        check(unsafe { measure(self.0, &raw mut size) })?;
+        let mut bytes = vec![0u8; size];
+        // SAFETY: there is as much room as it asked for.
+        check(unsafe { copy(self.0, bytes.as_mut_ptr().cast()) }).map(|()| bytes)
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        unsafe { sys::nvrtcDestroyProgram(&raw mut self.0) };
+    }
+}

@@ -1,0 +1,270 @@
+//! `tests/run cuda` runs these: `compiled` with NVIDIA's NVRTC, and the others with the libraries of `tests/cuda`.
+//!
+//! Plain runs take a sample; `SNUGFIT_FULL=1` takes more, and `SNUGFIT_CASES=A,B` the doctor's cases that are named so.
+
+use pollster::block_on;
+
+use crate::doctor::{self, Case};
+use crate::synthetic::{Shape, Synthetic};
+use crate::{Device, Engine, Event, Model, Options, Plan, Profile, Request, Sampling};
+
+/// Between them they reach every kernel file.
+const SAMPLE: &str = "linear Q4_K 100x512,7 on 1 heads,window,experts Q4_0,blend LayerNorm,Mamba-2,sample from 300";
+
+fn is_full() -> bool {
+    std::env::var_os("SNUGFIT_FULL").is_some()
+}
+
+fn chosen(mut cases: Vec<Case>) -> Vec<Case> {
+    let texts = std::env::var("SNUGFIT_CASES").unwrap_or_else(|_| if is_full() { "" } else { SAMPLE }.into());
+    cases.retain(|case| texts.split(',').any(|text| case.name().contains(text)));
+    assert!(!cases.is_empty());
+    cases
+}
+
+mod compiled {
+    use std::collections::HashSet;
+
+    use cudarc::nvrtc::sys;
+    use rayon::prelude::*;
+
+    use super::super::compile::{Program, cubin, source};
+    use super::*;
+    use crate::kernel::{Kernel, Target};
+
+    const LEAN: &str = " 0 bytes stack frame, 0 bytes spill stores";
+
+    fn card() -> Profile {
+        let (memory, max_buffer, max_binding) = (Some(80 << 30), u32::MAX.into(), u32::MAX.into());
+        let features = Profile { subgroups: true, integer_dot: true, tensor_cores: true, ..Profile::default() };
+        Profile { memory, max_buffer, max_binding, workgroup_memory: 48 << 10, ..features }
+    }
+
+    /// The PTX, and what the assembler says of it.
+    fn compile(kernel: &Kernel, architecture: i32) -> (String, String) {
+        let program = Program::compile(&source(kernel).unwrap().text, architecture, &["--ptxas-options=-v"]);
+        let program = program.unwrap_or_else(|failure| panic!("{kernel}: {}", failure.cause));
+        let ptx = String::from_utf8(program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX).unwrap()).unwrap();
+        assert!(!ptx.contains(".f64"), "{kernel} has doubles");
+        (ptx, program.log().unwrap())
+    }
+
+    fn kernels(cases: &[Case]) -> HashSet<Kernel> {
+        cases.iter().flat_map(|case| case.plan().unwrap().1.kernels).chain([Target::bandwidth()]).collect()
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn variants_compile() {
+        let kernels = Vec::from_iter(kernels(&chosen(doctor::cases_for("tensor", card()))));
+        println!("{} variants", kernels.len());
+        kernels.par_iter().flat_map_iter(|kernel| [(kernel, 80), (kernel, 90)]).for_each(|(kernel, architecture)| {
+            let (_, log) = compile(kernel, architecture);
+            if !log.contains(LEAN) {
+                println!("sm_{architecture} {kernel}: {}", log.lines().find(|line| line.contains("spill")).unwrap());
+            }
+        });
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn the_hot_kernels_of_a_7b_model_are_lean() {
+        let shape = Shape { layers: 1, embed: 4096, ff: 11008, heads: 32, kv_heads: 32, head_size: 128, ..Shape::TINY };
+        let graph = crate::models::graph(&Synthetic::new(shape, "Q4_0".parse().unwrap()).header().0).unwrap();
+        let plan = Plan::of_graph(graph, 4096, &card(), &Options::default()).unwrap();
+        let hot = plan.layouts[0].kernels.par_iter().filter_map(|kernel| match kernel.source {
+            "matvec" if kernel.constant("TOKENS") == 1 => Some((kernel, "dp4a")),
+            "matmul" if kernel.constant("TOKENS") == 8 => Some((kernel, "mma.sync")),
+            "attention_prefill" => Some((kernel, "mma.sync")),
+            "attention_decode" => Some((kernel, "shfl.sync")),
+            _ => None,
+        });
+        let checked = hot.flat_map_iter(|(kernel, instruction)| {
+            [80, 90].map(|architecture| {
+                let (ptx, log) = compile(kernel, architecture);
+                println!("sm_{architecture} {kernel}: {}", log.lines().find(|line| line.contains("Used")).unwrap());
+                assert!(ptx.contains(instruction) && ptx.contains("ld.global.nc.v4"), "{kernel}");
+                assert!(log.contains(LEAN), "{kernel}: {log}");
+            })
+        });
+        assert!(checked.count() >= 20);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn a_cubin_is_kept_and_a_damaged_one_is_replaced() {
+        let (cache, text) = (tempfile::tempdir().unwrap(), source(&Target::stamp()).unwrap().text);
+        let get = || cubin(&text, 80, Some(cache.path())).unwrap();
+        let first = get();
+        assert!(first.starts_with(b"\x7fELF"));
+        let file = cache.path().join("snugfit/cubins-v1").read_dir().unwrap().next().unwrap().unwrap().path();
+        let stored = std::fs::read(&file).unwrap();
+        let handle = std::fs::File::options().write(true).open(&file).unwrap();
+        handle.set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert!(get() == first && file.metadata().unwrap().modified().unwrap() == std::time::UNIX_EPOCH);
+        handle.set_len(100).unwrap();
+        assert!(get() == first && std::fs::read(&file).unwrap() == stored);
+        assert!(cubin(&text, 85, None).is_err());
+    }
+
+    #[test]
+    fn every_variant_translates() {
+        let cases = [card(), card().portable()].map(|profile| doctor::cases_for("", profile)).concat();
+        kernels(&cases).par_iter().for_each(|kernel| drop(source(kernel).unwrap()));
+    }
+}
+
+fn card() -> Device {
+    let device = block_on(Device::best()).unwrap();
+    assert!(device.driver().starts_with("CUDA"), "{:?}", device.note);
+    device
+}
+
+fn tiny() -> (Model, Options) {
+    let shape = Shape { layers: 2, embed: 64, ff: 64, heads: 4, kv_heads: 2, head_size: 16, ..Shape::TINY };
+    let model = Synthetic::new(shape, "Q8_0".parse().unwrap()).model().unwrap();
+    (model, Options { context: Some(128), batch: 32, threads: Some(1), ..Options::default() })
+}
+
+fn load(device: Device, (model, options): &(Model, Options)) -> Engine {
+    let plan = Plan::new(model, device.profile(), options).unwrap();
+    block_on(Engine::load(model, device, plan, |_| {})).unwrap()
+}
+
+/// The last rows of logits of more than a page of prompt.
+fn logits(engine: &mut Engine) -> Vec<f32> {
+    let (ids, mut all) = (Vec::from_iter((0..70).map(|index| index * 7 % 200)), Vec::new());
+    block_on(engine.logits(&ids, 60, |row| all.extend_from_slice(row))).unwrap();
+    all
+}
+
+fn check(engine: &mut Engine, subject: &(Model, Options)) {
+    let error = doctor::trial::distance((&logits(engine), &logits(&mut load(Device::cpu(), subject))));
+    assert!(error < 0.03, "{error}");
+}
+
+fn reply(engine: &mut Engine) -> Vec<u32> {
+    let request = Request::tokens(vec![5, 9, 14, 3]).sampling(Sampling::GREEDY).max_tokens(12);
+    engine.submit(request).unwrap();
+    let events = std::iter::from_fn(|| block_on(engine.next()).unwrap());
+    events.flat_map(|event| if let Event::Done { outcome, .. } = event { outcome.tokens } else { Vec::new() }).collect()
+}
+
+mod emulated {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn kernels_match_the_cpu() {
+        let (device, mut failures) = (card(), Vec::new());
+        let mut cases = doctor::cases(&device);
+        if std::env::var_os("SNUGFIT_CASES").is_none() {
+            // Loops of any length are a fault of Vulkan drivers, and would take the emulator minutes.
+            cases.retain(|case| case.name().starts_with("tensor") && !case.name().ends_with("long loops"));
+        }
+        for case in chosen(cases) {
+            let verdict = block_on(case.run(&device));
+            println!("{}: {verdict:?}", case.name());
+            if !verdict.is_ok_and(|verdict| verdict.passed()) {
+                failures.push(case.name().to_owned());
+            }
+        }
+        assert_eq!(failures, Vec::<String>::new());
+    }
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn a_model_answers_as_on_the_cpu() {
+        doctor::tests::CHECKS_LOADS.set(true);
+        let subject = tiny();
+        let mut engine = load(card(), &subject);
+        assert!(!engine.report().notes.concat().contains("CUDA"), "{:?}", engine.report().notes);
+        assert!(!engine.report().notes.concat().contains("simpler"), "{:?}", engine.report().notes);
+        check(&mut engine, &subject);
+        // From its third token on, a reply runs as a graph.
+        let tokens = reply(&mut engine);
+        assert_eq!((tokens.len(), &tokens), (12, &reply(&mut load(Device::cpu(), &subject))));
+        let times = block_on(engine.kernel_times(crate::Role::Prefill, &[1, 2, 3], 0)).unwrap().unwrap();
+        assert_eq!(times.iter().filter(|time| time.kernel.starts_with("attention_prefill tensor")).count(), 1);
+    }
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn the_batch_changes_no_bit() {
+        let with = |batch| logits(&mut load(card(), &(tiny().0, Options { batch, ..tiny().1 })));
+        assert_eq!(with(64), with(23));
+    }
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn the_tensor_matmul_has_the_bits_of_the_translated_one() {
+        // Attention over this cache is the translated kernel either way.
+        let (model, options) = (tiny().0, Options { kv: crate::Format::Q8_0, batch: 64, ..tiny().1 });
+        let [tensor, translated] = [true, false].map(|tensor_cores| {
+            let plan = Plan::new(&model, &Profile { tensor_cores, ..card().profile().clone() }, &options).unwrap();
+            assert_eq!(plan.layouts[0].kernels.iter().any(|kernel| kernel.constant("TENSOR") == 1), tensor_cores);
+            logits(&mut block_on(Engine::load(&model, card(), plan, |_| {})).unwrap())
+        });
+        assert_eq!(tensor, translated);
+    }
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn a_model_spills_to_the_host() {
+        let shape = Shape { layers: 3, embed: 128, ff: 2048, heads: 1, kv_heads: 1, ..Shape::TINY };
+        let (model, options) = (Synthetic::new(shape, "F32".parse().unwrap()).model().unwrap(), tiny().1);
+        // The reserve grows with the budget.
+        let options = Options { memory: Some(256 << 20), ..options };
+        let whole = Plan::new(&model, card().profile(), &options).unwrap().report.device;
+        let subject = (model, Options { memory: Some(whole.total - whole.weights / 3), ..options });
+        let mut engine = load(card(), &subject);
+        let report = engine.report();
+        assert!(
+            report.host.weights > 0 && report.device.weights > 0 && !report.notes.concat().contains("CUDA"),
+            "{report}"
+        );
+        check(&mut engine, &subject);
+    }
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn a_model_is_shared_between_cards() {
+        let subject = tiny();
+        let mut engine = load(Device::join([card(), card()]).unwrap(), &subject);
+        assert_eq!(engine.report().gpus.len(), 2);
+        check(&mut engine, &subject);
+    }
+}
+
+/// The notes of a model that loads with its checks, and is then right.
+fn notes(device: Device) -> String {
+    doctor::tests::CHECKS_LOADS.set(true);
+    let subject = tiny();
+    let mut engine = load(device, &subject);
+    check(&mut engine, &subject);
+    engine.report().notes.join("\n")
+}
+
+#[test]
+#[ignore = "needs CUDA_EMULATOR_FAULT=tensor"]
+fn fault_tensor_leaves_the_translated_kernels() {
+    let notes = notes(card());
+    assert!(
+        notes.contains("(attention_prefill tensor, matmul Q8_0 integer tensor)") && !notes.contains("CUDA"),
+        "{notes}"
+    );
+}
+
+#[test]
+#[ignore = "needs CUDA_EMULATOR_FAULT=all"]
+fn fault_all_leaves_another_device() {
+    let notes = notes(card());
+    assert!(notes.contains("CUDA is not used: ") && notes.contains("CUDA_ERROR_INVALID_IMAGE"), "{notes}");
+}
+
+#[test]
+#[ignore = "needs CUDA to be missing"]
+fn missing_cuda_leaves_another_device() {
+    let notes = notes(block_on(Device::best()).unwrap());
+    assert!(notes.contains("CUDA is not used: "), "{notes}");
+}
