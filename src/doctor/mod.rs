@@ -208,6 +208,8 @@ impl Case {
         // Two devices may round a key or a value to different neighbours.
         let tolerance = match (self.subject, setup.look) {
             (_, Look::Draws) => 0.01,
+            // One token's whole answer is one sum, whose terms can nearly cancel.
+            (Subject::Head { rows: 1 }, _) if rounds_inputs => 0.1,
             _ if rounds_inputs => 3e-2,
             (Subject::Attention { heads: Heads { format: Format::Q4_0, .. }, .. }, _) => 8e-2,
             (Subject::Attention { heads: Heads { format: Format::Q8_0, .. }, .. }, _) => 1e-2,

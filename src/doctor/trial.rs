@@ -45,7 +45,9 @@ impl Trial<'_> {
                     gpu.hidden(0..tokens, &mut found).await?;
                     errors.extend(found.chunks(width).zip(cpu.hidden(0..tokens).chunks(width)).map(distance));
                     if guarded {
-                        untouched(&gpu.hidden_buffer().await?[most_tokens * width..])?;
+                        // An earlier and wider value may have had the same buffer.
+                        let (registers, widths) = graph.registers();
+                        untouched(&gpu.hidden_buffer().await?[most_tokens * widths[registers[graph.head.input.0]]..])?;
                     }
                 }
                 Look::Logits => {
