@@ -216,6 +216,8 @@ impl Case {
             (Subject::Attention { .. }, _) => 3e-3,
             // The same few values are added a million times, so their f32 roundings do not cancel.
             (Subject::Deep { .. }, _) => 2e-2,
+            // Tensor cores take queries and weights as halves.
+            (Subject::Encoder, _) if self.profile.tensor_cores => 3e-3,
             _ => 1e-4,
         };
         Ok(Verdict { error: trial.run(adapter, layout).await?, tolerance })
