@@ -33,7 +33,12 @@ fn an_engine_keeps_to_its_share_of_an_apps_device_and_leaves_it_as_it_was() {
     let heard = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&heard);
     device.on_uncaptured_error(Arc::new(move |_| _ = counter.fetch_add(1, Ordering::Relaxed)));
-    let taken = || device.get_internal_counters().hal.buffers.read();
+    let taken = || {
+        // wgpu keeps buffers, one of its own among them, until the next submission is done.
+        queue.submit([]);
+        device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
+        device.get_internal_counters().hal.buffers.read()
+    };
     let before = taken();
 
     let shared = Device::from_wgpu(&adapter, &device, &queue, Sharing::new(256 << 20).work(5_000_000)).unwrap();
@@ -53,8 +58,6 @@ fn an_engine_keeps_to_its_share_of_an_apps_device_and_leaves_it_as_it_was() {
     assert_eq!(heard.load(Ordering::Relaxed), 1);
     assert!(row_errors(&logits(&mut engine, &ids), &expected).1 < 4e-3);
     drop(engine);
-    queue.submit([]);
-    device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
     assert_eq!(taken(), before);
 }
 
