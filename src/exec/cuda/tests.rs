@@ -8,7 +8,7 @@ use crate::doctor::{self, Case};
 use crate::synthetic::{Shape, Synthetic};
 use crate::{Device, Engine, Event, Model, Options, Plan, Profile, Request, Sampling};
 
-/// Between them they reach every kernel file.
+/// Between them they reach every kernel that a model uses.
 const SAMPLE: &str = "linear Q4_K 100x512,7 on 1 heads,window,experts Q4_0,blend LayerNorm,Mamba-2,sample from 300";
 
 fn is_full() -> bool {
