@@ -194,8 +194,8 @@ fn a_larger_batch_costs_only_its_own_scratch() {
 #[test]
 fn a_little_more_scratch_does_not_push_out_a_layer_of_experts() {
     let (model, card) = (nemotron(), card(31_500, 384));
-    let [small, usual] = [32, 512].map(|batch| plan(&model, &card, &Options { batch, ..context(8192) }).report.device);
-    assert!(small.weights - usual.weights <= usual.scratch);
+    let [small, usual] = [32, 768].map(|batch| plan(&model, &card, &Options { batch, ..context(8192) }).report.device);
+    assert!((MIB..usual.scratch).contains(&small.weights.abs_diff(usual.weights)));
 }
 
 #[test]
