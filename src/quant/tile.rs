@@ -55,10 +55,12 @@ impl Tiling {
     }
 }
 
-/// Weights that stay in their file pass through here for every token, so this runs at about the speed of memory.
+/// Weights that stay in their file pass through here for every token, so this must keep up with memory.
 fn interleave<const ROWS: usize, const UNIT: usize>(format: Format, rows: &[&[u8]], tile: &mut [u8]) {
     let (Fields { wide, words, lone }, size, len) = (format.spec().fields, format.block_bytes(), rows[0].len());
     let rows: [&[u8]; ROWS] = std::array::from_fn(|lane| &rows[lane][..len]);
+    // The next tile's rows mostly follow these, and are asked for at the pace at which these are read.
+    let (mut next, pace) = (rows[ROWS - 1].as_ptr_range().end, size * ROWS / wide.1);
     let (whole, rest) = tile[..len.div_ceil(size) * size * ROWS].split_at_mut(len / size * size * ROWS);
     for (start, out) in (0..).step_by(size).zip(whole.chunks_exact_mut(size * ROWS)) {
         let (out, out_lone) = if (start * ROWS).is_multiple_of(UNIT) {
@@ -69,6 +71,8 @@ fn interleave<const ROWS: usize, const UNIT: usize>(format: Format, rows: &[&[u8
         };
         let (out_wide, out_words) = out.split_at_mut(16 * wide.1 * ROWS);
         for (at, out) in (start + wide.0..).step_by(16).zip(out_wide.chunks_exact_mut(16 * ROWS)) {
+            (0..ROWS / 4 + usize::from(wide.1 == 1)).for_each(|line| prefetch(next.wrapping_add(64 * line)));
+            next = next.wrapping_add(pace);
             let (runs, out) = (column::<16, ROWS>(&rows, at), out.as_chunks_mut::<16>().0);
             for (quad, &runs) in runs.as_chunks::<4>().0.iter().enumerate() {
                 for (index, run) in if UNIT == 4 { transpose(runs) } else { runs }.into_iter().enumerate() {
@@ -103,6 +107,16 @@ fn column<const N: usize, const ROWS: usize>(rows: &[&[u8]; ROWS], at: usize) ->
         column[lane].copy_from_slice(&rows[lane][at..at + N]);
     }
     column
+}
+
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 processor has SSE, and any address will do.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
 }
 
 /// Swaps the rows and columns of 4 by 4 words.
