@@ -91,19 +91,23 @@ fn answered(engine: &mut Engine) -> String {
     text
 }
 
+/// A plain run takes only every so many failures on several devices.
+fn stride(plain: usize) -> usize {
+    if std::env::var_os("SNUGFIT_FULL").is_some() { 1 } else { plain }
+}
+
 fn is_replanned(engine: &Engine) -> bool {
     engine.report().notes.iter().any(|note| note.contains("made again"))
 }
 
 #[test]
 fn a_submission_that_is_lost_gives_an_error_and_never_a_wrong_answer() {
-    let is_full = std::env::var_os("SNUGFIT_FULL").is_some();
-    for (bench, stride) in [(Bench::new(1, 1.0), 1), (Bench::new(2, 0.35), if is_full { 1 } else { 7 })] {
+    for (bench, step) in [(Bench::new(1, 1.0), 1), (Bench::new(2, 0.35), stride(13))] {
         UNTIL_LOSS.set(-1);
         let mut engine = bench.load().unwrap();
         let loading = -1 - UNTIL_LOSS.get();
         let right = answered(&mut engine);
-        for lost in (0..-1 - UNTIL_LOSS.get()).step_by(stride) {
+        for lost in (0..-1 - UNTIL_LOSS.get()).step_by(step) {
             UNTIL_LOSS.set(lost);
             let mut text = String::new();
             match bench.load() {
@@ -139,9 +143,9 @@ fn a_lost_device_fails_the_request_under_way_and_not_the_next() {
 
 #[test]
 fn any_allocation_that_fails_gives_a_smaller_plan_and_leaks_nothing() {
-    for bench in [Bench::new(1, 1.0), Bench::new(2, 1.0)] {
+    for (bench, step) in [(Bench::new(1, 1.0), 1), (Bench::new(2, 1.0), stride(9))] {
         let right = answered(&mut bench.load().unwrap());
-        for refused in 0..bench.plan.layouts.iter().map(|layout| layout.buffers.len() as i64).sum() {
+        for refused in (0..bench.plan.layouts.iter().map(|layout| layout.buffers.len() as i64).sum()).step_by(step) {
             UNTIL_REFUSAL.set(refused);
             match bench.load() {
                 Ok(mut engine) => {

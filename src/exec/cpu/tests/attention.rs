@@ -52,6 +52,7 @@ fn angles_are_exact_at_position_one_million() {
     let mut model = attention(Heads::new(1, 1, 64), 1, 1.0, |_| rope(Pairs::Halves, 32));
     let expected = Reference::new(&model, &[0], POSITION).values[0][0][..64].to_vec();
     model.graph.ops.pop();
+    model.graph.widths.pop();
     model.graph.head.input = ValueId(0);
     let mut executor = load(Level::best(), &model, sizes(1));
     executor.run(&step(Role::Decode, &[0], POSITION, &vec![0; POSITION / PAGE + 1])).unwrap();
