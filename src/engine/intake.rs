@@ -84,8 +84,8 @@ impl Intake {
             _ => (context - prompt.len(), Finish::Context),
         };
 
+        let is_guided = request.is_constrained();
         let Request { constraint, offer, stops, .. } = request;
-        let is_guided = constraint.is_some() || offer.is_enforced();
         let mut guide = is_guided.then(|| Guide::new(tokenizer, constraint.as_ref(), &offer, mode)).transpose()?;
         drawing.mask = guide.as_mut().map(|guide| guide.advance(None)).transpose()?;
         let active = Active {

@@ -153,6 +153,11 @@ impl Request {
         self
     }
 
+    /// Whether it has a constraint or enforces tool calls, and so needs the `constrain` feature.
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some() || self.offer.is_enforced()
+    }
+
     /// Checks all but the prompt and the sampling, for a model with so many `tokens`.
     pub(super) fn check(&self, tokens: usize) -> Result<()> {
         let Drawing { frequency, presence, ref biases, top, prompt_top, .. } = self.drawing;

@@ -36,7 +36,6 @@ pub struct Tokenizer {
     pub(super) stops: Vec<u32>,
     /// Whether the encoder puts a space before the text, as SentencePiece does.
     pub(super) space_prefix: bool,
-    #[cfg_attr(not(feature = "constrain"), expect(dead_code))]
     pub(super) factory: super::guide::Factory,
 }
 

@@ -5,6 +5,7 @@ import init, { Model, onPanic } from "./core.js";
 import { alternatives, asError, disposed, SnugfitError } from "./error.js";
 import { Files } from "./files.js";
 import { traits } from "./gpu.js";
+import { Grammars } from "./grammar.js";
 import { type Event, Runner } from "./runner.js";
 import type { Origin } from "./source.js";
 import type { EmbedOptions, OpenOptions, Plan, PlanOptions, Progress } from "./types.js";
@@ -45,6 +46,8 @@ function start(wasm: string | URL | undefined): Promise<WebAssembly.Memory> {
 
 export class Backend {
   #opened: { files: Files; model: Model; memory: WebAssembly.Memory } | undefined;
+  #wasm: OpenOptions["wasm"];
+  #grammars: Promise<Grammars> | undefined;
   #loading: Promise<unknown> = Promise.resolve();
   readonly #runners = new Map<number, Runner>();
 
@@ -53,7 +56,7 @@ export class Backend {
     const files = await Files.find(origin, options, signal);
     const quant = "quant" in origin ? origin.quant : undefined;
     const model = await files.serve(signal, () => Model.open(origin.name, files.handles, quant));
-    this.#opened = { files, model, memory };
+    [this.#opened, this.#wasm] = [{ files, model, memory }, options.wasm];
     return files.sizes;
   }
 
@@ -76,7 +79,7 @@ export class Backend {
       await files.download(signal, reporter("download"));
       reporter("load")(0, device.weights);
       const loaded = await files.serve(signal, () => model.load(gpu, json(options), reporter("load")));
-      this.#runners.set(engine, new Runner(loaded));
+      this.#runners.set(engine, new Runner(loaded, () => this.#loadGrammars()));
       return { plan: readPlan(loaded.report()), heap: memory.buffer.byteLength };
     };
     const result = this.#loading.then(load);
@@ -106,6 +109,15 @@ export class Backend {
     await this.#loading;
     this.#opened?.model.free();
     this.#opened = undefined;
+  }
+
+  /** A download that fails is tried again for the next request. */
+  #loadGrammars(): Promise<Grammars> {
+    this.#grammars ??= Grammars.load(this.#wasm).catch((error) => {
+      this.#grammars = undefined;
+      throw error;
+    });
+    return this.#grammars;
   }
 
   get #open() {

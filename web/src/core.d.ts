@@ -8,6 +8,10 @@ export class Engine {
     private constructor();
     free(): void;
     /**
+     * Lets requests be constrained.
+     */
+    attach(grammars: import("./grammar.js").Grammars): void;
+    /**
      * Ends a request, if it is still under way. Its last event is still to come.
      */
     cancel(number: number): void;
@@ -28,9 +32,9 @@ export class Engine {
      */
     step(): Promise<string>;
     /**
-     * Queues a request, whose events will carry `number`.
+     * Queues a request, whose events will carry `number`. Returns false if that must wait for `attach`.
      */
-    submit(number: number, input: string, settings: string): void;
+    submit(number: number, input: string, settings: string): boolean;
 }
 
 /**

@@ -1,11 +1,13 @@
 import type { Connection } from "./connection.js";
 import { disposed } from "./error.js";
+import { chatLogprobs, completionLogprobs, type Scored } from "./logprobs.js";
 import { type CoreRequest, chatRequest, completionRequest } from "./request.js";
 import type { Event } from "./runner.js";
 import type * as Api from "./types.js";
 
 type Done = Extract<Event, { type: "done" }>;
-type Piece = Exclude<Event, { type: "prompt" }>;
+/** What makes a chunk, with the logprobs that came since the last one. */
+type Piece = Exclude<Event, { type: "prompt" | "logprobs" }> & { scores: Scored[] };
 
 /** A model on the GPU. It holds all the memory that it will ever need, until `dispose()`. */
 export class Engine {
@@ -26,7 +28,7 @@ export class Engine {
 
   /** Answers a conversation, through the model's chat template, in the chunks of OpenAI's chat completions. */
   async *chat(request: Api.ChatRequest, options?: Api.RequestOptions): AsyncGenerator<Api.ChatChunk> {
-    const chunk = this.#chunks("chat.completion.chunk", "chatcmpl");
+    const chunk = this.#chunks("chat.completion.chunk", "chatcmpl", chatLogprobs);
     let [delta, calls]: [Api.Delta, number] = [{ role: "assistant" }, 0];
     for await (const piece of this.#generate(chatRequest(request), options)) {
       if (piece.type === "text") delta.content = piece.text;
@@ -42,7 +44,7 @@ export class Engine {
 
   /** Continues plain text, in the chunks of OpenAI's completions. */
   async *complete(request: Api.CompletionRequest, options?: Api.RequestOptions): AsyncGenerator<Api.CompletionChunk> {
-    const chunk = this.#chunks("text_completion", "cmpl");
+    const chunk = this.#chunks("text_completion", "cmpl", completionLogprobs);
     for await (const piece of this.#generate(completionRequest(request), options)) {
       yield chunk({ text: piece.type === "text" ? piece.text : "" }, piece);
     }
@@ -78,8 +80,12 @@ export class Engine {
     const signal = AbortSignal.any(options.signal ? [options.signal, left.signal] : [left.signal]);
     const pieces = new ReadableStream<Piece>({
       start: (queue) => {
-        const notify = (event: Event) =>
-          event.type === "prompt" ? options.onPrompt?.(event.done, event.total) : queue.enqueue(event);
+        const scores: Scored[] = [];
+        const notify = (event: Event) => {
+          if (event.type === "prompt") options.onPrompt?.(event.done, event.total);
+          else if (event.type === "logprobs") scores.push(event);
+          else queue.enqueue({ ...event, scores: scores.splice(0) });
+        };
         connection.call("generate", [this.#number, input, settings], { signal, notify }).then(
           () => queue.close(),
           (error) => queue.error(error),
@@ -97,14 +103,21 @@ export class Engine {
   }
 
   /** Makes the chunks of one reply. */
-  #chunks<Kind extends string>(object: Kind, prefix: string) {
+  #chunks<Kind extends string, Logprobs>(object: Kind, prefix: string, shape: (scores: Scored[]) => Logprobs) {
     const [id, created] = [`${prefix}-${crypto.randomUUID()}`, Math.floor(Date.now() / 1000)];
-    return <Choice>(choice: Choice, piece: Piece): Api.Chunk<Kind, Choice> => ({
+    return <Choice>(choice: Choice, piece: Piece): Api.Chunk<Kind, Choice, Logprobs> => ({
       id,
       object,
       created,
       model: this.plan.model,
-      choices: [{ index: 0, ...choice, logprobs: null, finish_reason: piece.type === "done" ? piece.finish : null }],
+      choices: [
+        {
+          index: 0,
+          ...choice,
+          logprobs: piece.scores.length > 0 ? shape(piece.scores) : null,
+          finish_reason: piece.type === "done" ? piece.finish : null,
+        },
+      ],
       ...(piece.type === "done" && { usage: usage(piece) }),
     });
   }

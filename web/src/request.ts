@@ -1,7 +1,7 @@
 /** From OpenAI's requests to the core's. The core checks the types, and refuses a field that it does not know. */
 
 import { SnugfitError } from "./error.js";
-import type { ChatRequest, CompletionRequest, Message, Sampling, Tool } from "./types.js";
+import type { ChatRequest, CompletionRequest, Message, Sampling } from "./types.js";
 
 export interface CoreRequest {
   input: object;
@@ -9,10 +9,15 @@ export interface CoreRequest {
 }
 
 export function chatRequest(request: ChatRequest): CoreRequest {
-  const { messages, tools, tool_choice, ...sampling } = { ...request };
-  if (tool_choice && tool_choice !== "auto" && tool_choice !== "none") throw unenforced();
-  const offered = tool_choice === "none" ? null : each(tools, functionOf);
-  return { input: { messages: each(messages, messageOf) }, settings: { ...settingsOf(sampling), tools: offered } };
+  const { messages, tools, tool_choice, logprobs, top_logprobs, ...sampling } = { ...request };
+  if (top_logprobs && !logprobs)
+    throw new SnugfitError("invalid", "`top_logprobs` needs `logprobs`\n  set that to true");
+  const choice = tool_choice instanceof Object ? { function: tool_choice.function?.name ?? null } : tool_choice;
+  const offer = choice === "none" ? {} : { tools: each(tools, (tool) => tool.function), tool_choice: choice };
+  return {
+    input: { messages: each(messages, messageOf) },
+    settings: { ...settingsOf(sampling), ...offer, logprobs: logprobs ? (top_logprobs ?? 0) : null },
+  };
 }
 
 export function completionRequest(request: CompletionRequest): CoreRequest {
@@ -30,7 +35,20 @@ function each<T>(list: T[] | null | undefined, map: (item: T) => unknown): unkno
 
 function settingsOf(sampling: Sampling): object {
   const { model: _model, stream: _stream, stream_options: _usage, max_completion_tokens, stop, ...rest } = sampling;
-  return { ...rest, max_tokens: max_completion_tokens ?? rest.max_tokens, stop: [stop ?? []].flat() };
+  const { response_format: _format, regex: _regex, grammar: _grammar, ...plain } = rest;
+  const max_tokens = max_completion_tokens ?? rest.max_tokens;
+  return { ...plain, max_tokens, stop: [stop ?? []].flat(), constraint: constraintOf(rest) };
+}
+
+function constraintOf({ response_format: format, regex, grammar }: Sampling): unknown {
+  const all: unknown[] = [regex != null && { regex }, grammar != null && { grammar }].filter(Boolean);
+  if (format?.type === "json_schema") all.push({ json_schema: format.json_schema?.schema ?? null });
+  else if (format?.type === "json_object") all.push(format.type);
+  else if (format != null && format.type !== "text") {
+    throw new SnugfitError("invalid", "`response_format` has no known type\n  use text, json_object or json_schema");
+  }
+  if (all.length <= 1) return all[0];
+  throw new SnugfitError("invalid", "the request has more than one constraint\n  give one format, regex or grammar");
 }
 
 function messageOf({ role, content, reasoning_content, tool_calls, tool_call_id }: Message): object {
@@ -44,13 +62,4 @@ function messageOf({ role, content, reasoning_content, tool_calls, tool_call_id 
     tool_calls: each(tool_calls ?? [], (call) => ({ id: call.id, ...call.function })),
     tool_call_id,
   };
-}
-
-function functionOf(tool: Tool): object {
-  if ((tool.function as { strict?: boolean })?.strict) throw unenforced();
-  return tool.function;
-}
-
-function unenforced(): SnugfitError {
-  return new SnugfitError("unsupported", "a browser cannot enforce tool calls\n  leave out `tool_choice` and `strict`");
 }

@@ -1,14 +1,20 @@
 /** Shares one engine among requests. The core takes one call at a time, so calls wait their turn. */
 
 import type { Engine } from "./core.js";
-import { disposed } from "./error.js";
+import { disposed, SnugfitError } from "./error.js";
+import type { Grammars } from "./grammar.js";
+import type { Scored } from "./logprobs.js";
 import type { FinishReason } from "./types.js";
 
 export type Event =
   | { type: "prompt"; done: number; total: number }
   | { type: "text" | "reasoning"; text: string }
   | { type: "call"; call: { id: string; name: string; arguments: string } }
+  | ({ type: "logprobs" } & Scored)
   | { type: "done"; finish: FinishReason; prompt: number; cached: number; tokens: number };
+
+/** Takes the place of `done` when a constraint has proved too costly to follow. */
+type Failed = { type: "failed"; message: string };
 
 interface Listener {
   notify: (event: Event) => void;
@@ -22,7 +28,10 @@ export class Runner {
   private pumping: Promise<void> | undefined;
   private requests = 0;
 
-  constructor(private engine: Engine | undefined) {}
+  constructor(
+    private engine: Engine | undefined,
+    private readonly grammars: () => Promise<Grammars>,
+  ) {}
 
   /** Settles after the request's last event. */
   generate(input: string, settings: string, signal: AbortSignal, notify: Listener["notify"]): Promise<void> {
@@ -30,9 +39,17 @@ export class Runner {
     return new Promise((resolve, reject) => {
       signal.addEventListener("abort", () => this.inTurn((engine) => engine.cancel(number)).catch(reject));
       const submit = (engine: Engine) => {
-        engine.submit(number, input, settings);
-        this.active.set(number, { notify, resolve, reject });
-        this.pumping ??= this.pump();
+        signal.throwIfAborted();
+        if (engine.submit(number, input, settings)) {
+          this.active.set(number, { notify, resolve, reject });
+          this.pumping ??= this.pump();
+          return;
+        }
+        // Other requests go on during the download.
+        this.grammars()
+          .then((grammars) => this.inTurn((engine) => engine.attach(grammars)))
+          .then(() => this.inTurn(submit))
+          .catch(reject);
       };
       this.inTurn(submit).catch(reject);
     });
@@ -65,10 +82,11 @@ export class Runner {
     // Failing within the turn keeps a request that is submitted next out of it.
     const step = async (engine: Engine) => {
       try {
-        for (const [number, event] of JSON.parse(await engine.step()) as [number, Event][]) {
+        for (const [number, event] of JSON.parse(await engine.step()) as [number, Event | Failed][]) {
           const listener = this.active.get(number);
-          listener?.notify(event);
-          if (event.type === "done" && this.active.delete(number)) listener?.resolve();
+          if (event.type === "failed") listener?.reject(new SnugfitError("invalid", event.message));
+          else listener?.notify(event);
+          if ((event.type === "done" || event.type === "failed") && this.active.delete(number)) listener?.resolve();
         }
       } catch (error) {
         this.fail(error);

@@ -13,7 +13,7 @@ export interface OpenOptions {
   cache?: boolean;
   /** Runs in a worker of its own. On by default. */
   worker?: boolean;
-  /** Where the package's `.wasm` file is, if it has been moved. */
+  /** Where `core_bg.wasm` is, if it has been moved. `grammar.wasm` must be beside it. */
   wasm?: string | URL;
   signal?: AbortSignal;
 }
@@ -95,8 +95,8 @@ export interface Message {
 
 export interface Tool {
   type: "function";
-  /** `parameters` is a JSON schema. The model is shown it, and is not held to it. */
-  function: { name: string; description?: string; parameters?: object };
+  /** `parameters` is a JSON schema. The model is held to it if the tool is `strict`, or a call is demanded. */
+  function: { name: string; description?: string; parameters?: object; strict?: boolean | null };
 }
 
 export interface ToolCall {
@@ -104,6 +104,13 @@ export interface ToolCall {
   type: "function";
   function: { name: string; arguments: string };
 }
+
+export type ResponseFormat =
+  | { type: "text" | "json_object" }
+  | {
+      type: "json_schema";
+      json_schema: { schema?: object; name?: string; description?: string; strict?: boolean | null };
+    };
 
 /** What is left out is the model's own recommendation, else llama.cpp's default. */
 export interface Sampling {
@@ -120,6 +127,12 @@ export interface Sampling {
   logit_bias?: Record<string, number> | null;
   seed?: number | null;
   stop?: string | string[] | null;
+  /** Holds the answer to JSON. The model is not told of a constraint, so say in the prompt what you want. */
+  response_format?: ResponseFormat | null;
+  /** Holds the answer to an expression, in the syntax of Rust's `regex`. */
+  regex?: string | null;
+  /** Holds the answer to a grammar, in llguidance's dialect of Lark. */
+  grammar?: string | null;
   /** These three are accepted, so that a request written for a server works, and change nothing. */
   model?: string;
   stream?: boolean;
@@ -131,13 +144,18 @@ export interface ChatRequest extends Sampling {
   /** Whether the model reasons first, where its chat template has a switch for that. */
   thinking?: boolean;
   tools?: Tool[] | null;
-  tool_choice?: "auto" | "none" | null;
+  tool_choice?: "auto" | "none" | "required" | { type: "function"; function: { name: string } } | null;
   parallel_tool_calls?: boolean | null;
+  logprobs?: boolean | null;
+  /** With `logprobs`, how many of the likeliest tokens come with each, up to 20. */
+  top_logprobs?: number | null;
 }
 
 export interface CompletionRequest extends Sampling {
   /** Text to continue, or exact token ids. */
   prompt: string | number[];
+  /** Asks for each token's logprob, with so many of the likeliest, up to 20. */
+  logprobs?: number | null;
 }
 
 export interface RequestOptions {
@@ -156,12 +174,30 @@ export interface Usage {
 
 export type FinishReason = "stop" | "length" | "tool_calls";
 
-export interface Chunk<Kind extends string, Choice> {
+export interface TokenLogprob {
+  /** Part of a character reads as U+FFFD. */
+  token: string;
+  bytes: number[];
+  logprob: number;
+}
+
+export interface ChatLogprobs {
+  content: (TokenLogprob & { top_logprobs: TokenLogprob[] })[];
+  refusal: null;
+}
+
+export interface CompletionLogprobs {
+  tokens: string[];
+  token_logprobs: number[];
+  top_logprobs: Record<string, number>[];
+}
+
+export interface Chunk<Kind extends string, Choice, Logprobs> {
   id: string;
   object: Kind;
   created: number;
   model: string;
-  choices: [Choice & { index: 0; logprobs: null; finish_reason: FinishReason | null }];
+  choices: [Choice & { index: 0; logprobs: Logprobs | null; finish_reason: FinishReason | null }];
   /** In the last chunk. */
   usage?: Usage;
 }
@@ -174,9 +210,9 @@ export interface Delta {
   tool_calls?: (ToolCall & { index: number })[];
 }
 
-export type ChatChunk = Chunk<"chat.completion.chunk", { delta: Delta }>;
+export type ChatChunk = Chunk<"chat.completion.chunk", { delta: Delta }, ChatLogprobs>;
 
-export type CompletionChunk = Chunk<"text_completion", { text: string }>;
+export type CompletionChunk = Chunk<"text_completion", { text: string }, CompletionLogprobs>;
 
 export interface EmbedOptions {
   /** By default the model's own; failing that, `last` for a decoder and `mean` for an encoder. */

@@ -8,6 +8,7 @@ import { tmpdir } from "node:os";
 import { delimiter, join } from "node:path";
 import { json } from "node:stream/consumers";
 import { after, before } from "node:test";
+import { ChatCompletionStream } from "openai/lib/ChatCompletionStream";
 import { chromium } from "playwright-core";
 import { MODELS, startServer } from "./server.mjs";
 
@@ -116,4 +117,10 @@ export function rowErrors(found, expected) {
   const error = (row, at) =>
     Math.hypot(...row.map((x, column) => x - expected[at][column])) / Math.hypot(...expected[at]);
   return found.map(error).sort((a, b) => a - b);
+}
+
+/** A whole completion, as OpenAI's client puts it together from a chat's chunks. */
+export function assemble(chunks) {
+  const lines = new Response(chunks.map((chunk) => `${JSON.stringify(chunk)}\n`).join("")).body;
+  return ChatCompletionStream.fromReadableStream(lines).finalChatCompletion();
 }

@@ -5,8 +5,7 @@ import { execFileSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { ChatCompletionStream } from "openai/lib/ChatCompletionStream";
-import { reference, rowErrors, useChromium } from "./browsers.mjs";
+import { assemble, reference, rowErrors, useChromium } from "./browsers.mjs";
 import { MODELS, WEB } from "./server.mjs";
 
 const visit = useChromium();
@@ -103,10 +102,6 @@ test("OpenAI's client puts the chunks of a chat and of a tool call together", as
       };
     }),
   );
-  const assemble = (chunks) => {
-    const lines = new Response(chunks.map((chunk) => `${JSON.stringify(chunk)}\n`).join("")).body;
-    return ChatCompletionStream.fromReadableStream(lines).finalChatCompletion();
-  };
   const [{ message, finish_reason }] = (await assemble(called)).choices;
   assert.deepEqual(
     [finish_reason, message.tool_calls[0].function],
@@ -162,8 +157,12 @@ test("bad requests get typed errors, and leave the engine usable", async (t) => 
     [{ messages: [{ role: "robot", content: "a" }] }, "invalid", /robot/],
     [{ messages: [{ role: "user", content: [{ type: "image_url" }] }] }, "unsupported", /not text/],
     [{ messages: [null] }, "invalid", /the prompt/],
-    [{ messages: [{ role: "user", content: "a" }], tool_choice: "required" }, "unsupported", /cannot enforce/],
+    [{ messages: [{ role: "user", content: "a" }], tool_choice: "required" }, "invalid", /offer a tool/],
     [{ messages: [{ role: "user", content: "a" }], response_format: {} }, "invalid", /response_format/],
+    [{ prompt: "a", regex: "a", grammar: "start: /a/" }, "invalid", /more than one constraint/],
+    [{ prompt: "a", regex: "(" }, "invalid", /cannot enforce the constraint/],
+    [{ prompt: "a", logprobs: 21 }, "invalid", /top logprobs is 21/],
+    [{ messages: [{ role: "user", content: "a" }], top_logprobs: 1 }, "invalid", /needs `logprobs`/],
     [{ messages: "hello" }, "invalid", /the prompt/],
   ];
   const { errors, after, disposed } = await run(

@@ -12,7 +12,8 @@ test("Firefox runs SmolLM2 from its cache, and matches the native CPU executor",
     host,
     async ({ withEngine, textOf, listCached, logitsOf, gpu }, names, ids) => {
       const messages = [{ role: "user", content: "What is the capital of France?" }];
-      const answer = (engine) => textOf(engine.chat({ messages, temperature: 0, max_tokens: 10 }));
+      const ask = (engine, regex) => textOf(engine.chat({ messages, regex, temperature: 0, max_tokens: 10 }));
+      const answer = async (engine) => `${await ask(engine)} ${await ask(engine, "<(Rome|Paris|Oslo)>")}`;
       const [text, cached, logits] = [
         await withEngine("/models/smollm2.gguf", { batch: 512, portable: false }, answer),
         await listCached(),
@@ -25,7 +26,7 @@ test("Firefox runs SmolLM2 from its cache, and matches the native CPU executor",
     reference("hybrid").ids,
   );
   t.diagnostic(`${JSON.stringify(device)}: ${text}`);
-  assert.match(text, /Paris/);
+  assert.match(text, /Paris.* <(Rome|Paris|Oslo)>$/s);
   assert.equal(cached[0].complete, true);
   for (const [at, name] of names.entries()) assert(rowErrors(logits[at], reference(name).logits)[35] < 5e-2, name);
 });

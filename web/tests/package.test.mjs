@@ -13,7 +13,7 @@ const [visit, app] = [useChromium(), scratch()];
 const run = (cwd, program, ...args) => execFileSync(program, args, { cwd, encoding: "utf8" }).trim();
 const MAIN = `import { load } from "snugfit";
 const engine = await load("llama.gguf", { context: 256, batch: 1, portable: true });
-for await (const { usage } of engine.chat({ messages: [{ role: "user", content: "Hi" }], max_tokens: 4, temperature: 0 })) {
+for await (const { usage } of engine.chat({ messages: [{ role: "user", content: "Hi" }], max_tokens: 4, regex: "[0-9]{99}" })) {
   if (usage) document.title = usage.completion_tokens + " tokens";
 }`;
 /** What a user of OpenAI's client can do with the package's types. */

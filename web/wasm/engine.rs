@@ -1,59 +1,20 @@
 //! Requests and events. No method may be called while another is being awaited.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use snugfit::{EmbedOptions, Event, Finish, Message, Pooling, Request, RequestId, Sampling, Tool};
+use snugfit::{EmbedOptions, Event, Finish, Logprobs, Pooling, RequestId, Sampling, Tokenizer};
 use wasm_bindgen::prelude::*;
 
+use crate::grammar::Grammars;
 use crate::{Result, parse};
 
 /// Milliseconds of work that are kept in flight. Firefox takes 100 to bring a result back.
 const AHEAD: f64 = 200.0;
 /// Steps in flight, however slow they are.
 const LEAST_STEPS: usize = 3;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Input {
-    Messages(Vec<Message>),
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Settings {
-    max_tokens: Option<usize>,
-    temperature: Option<f32>,
-    top_k: Option<u32>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repeat_penalty: Option<f32>,
-    seed: Option<i64>,
-    stop: Vec<String>,
-    frequency_penalty: Option<f32>,
-    presence_penalty: Option<f32>,
-    logit_bias: Option<BTreeMap<u32, f32>>,
-    thinking: Option<bool>,
-    tools: Option<Vec<Function>>,
-    parallel_tool_calls: Option<bool>,
-}
-
-#[derive(Deserialize)]
-struct Function {
-    name: String,
-    description: Option<String>,
-    parameters: Option<Value>,
-}
-
-impl From<Function> for Tool {
-    fn from(Function { name, description, parameters }: Function) -> Self {
-        let no_parameters = || json!({ "type": "object", "properties": {} });
-        Self::new(name, description.unwrap_or_default(), parameters.unwrap_or_else(no_parameters))
-    }
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,12 +33,19 @@ enum Pool {
 }
 
 /// As `Event` in `src/runner.ts`.
-fn describe(event: Event) -> Option<Value> {
+fn describe(event: Event, tokenizer: &Tokenizer) -> Option<Value> {
     Some(match event {
         Event::Prompt { done, total, .. } => json!({ "type": "prompt", "done": done, "total": total }),
         Event::Text { text, .. } => json!({ "type": "text", "text": text }),
         Event::Reasoning { text, .. } => json!({ "type": "reasoning", "text": text }),
         Event::ToolCall { call, .. } => json!({ "type": "call", "call": call }),
+        Event::Logprobs { logprobs: Logprobs { token, logprob, top, .. }, .. } if !tokenizer.is_stop(token) => {
+            let spell = |(id, logprob): (u32, f32)| json!({ "bytes": tokenizer.spelling(id), "logprob": logprob });
+            json!({ "type": "logprobs", "taken": spell((token, logprob)), "top": Value::from_iter(top.into_iter().map(spell)) })
+        }
+        Event::Done { outcome, .. } if outcome.finish == Finish::Failed => {
+            json!({ "type": "failed", "message": outcome.failure })
+        }
         Event::Done { outcome, .. } => {
             let finish = match outcome.finish {
                 Finish::Stop => "stop",
@@ -96,6 +64,9 @@ fn describe(event: Event) -> Option<Value> {
 pub struct Engine {
     engine: snugfit::Engine,
     recommended: Sampling,
+    /// A model without one takes no request.
+    tokenizer: Option<Arc<Tokenizer>>,
+    has_grammars: bool,
     /// JavaScript's number for each request under way.
     numbers: BTreeMap<RequestId, u32>,
     /// When the steps of the last [`AHEAD`] milliseconds came.
@@ -103,8 +74,9 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(engine: snugfit::Engine, recommended: Sampling) -> Self {
-        Self { engine, recommended, numbers: BTreeMap::new(), recent: VecDeque::new() }
+    pub(crate) fn new(engine: snugfit::Engine, model: &snugfit::Model) -> Self {
+        let (recommended, tokenizer) = (model.recommended_sampling(), model.tokenizer().ok());
+        Self { engine, recommended, tokenizer, has_grammars: false, numbers: BTreeMap::new(), recent: VecDeque::new() }
     }
 
     /// Keeps a few more steps in flight than have just come back. Where readbacks set the pace, that number grows
@@ -124,32 +96,22 @@ impl Engine {
         json!(self.engine.report()).to_string()
     }
 
-    /// Queues a request, whose events will carry `number`.
-    pub fn submit(&mut self, number: u32, input: &str, settings: &str) -> Result<()> {
-        let (given, usual): (Settings, _) = (parse("the request", settings)?, self.recommended);
-        let mut request = match parse("the prompt", input)? {
-            Input::Messages(messages) => Request::chat(&messages),
-            Input::Text(text) => Request::text(text),
-            Input::Tokens(ids) => Request::tokens(ids),
-        };
-        request = request.sampling(Sampling {
-            temperature: given.temperature.unwrap_or(usual.temperature),
-            top_k: given.top_k.unwrap_or(usual.top_k),
-            top_p: given.top_p.unwrap_or(usual.top_p),
-            min_p: given.min_p.unwrap_or(usual.min_p),
-            repeat_penalty: given.repeat_penalty.unwrap_or(usual.repeat_penalty),
-        });
-        request = given.max_tokens.into_iter().fold(request, Request::max_tokens);
-        request = given.seed.map(i64::cast_unsigned).into_iter().fold(request, Request::seed);
-        request = given.thinking.into_iter().fold(request, Request::thinking);
-        request = given.stop.into_iter().fold(request, Request::stop);
-        request = given.logit_bias.into_iter().flatten().fold(request, |request, (id, bias)| request.bias(id, bias));
-        request = request
-            .penalties(given.frequency_penalty.unwrap_or(0.0), given.presence_penalty.unwrap_or(0.0))
-            .tools(Vec::from_iter(given.tools.into_iter().flatten().map(Tool::from)))
-            .parallel_calls(given.parallel_tool_calls.unwrap_or(true));
+    /// Lets requests be constrained.
+    pub fn attach(&mut self, grammars: Grammars) {
+        self.has_grammars = true;
+        if let Some(tokenizer) = &self.tokenizer {
+            crate::grammar::attach(tokenizer, grammars);
+        }
+    }
+
+    /// Queues a request, whose events will carry `number`. Returns false if that must wait for `attach`.
+    pub fn submit(&mut self, number: u32, input: &str, settings: &str) -> Result<bool> {
+        let request = crate::request::read(input, settings, self.recommended)?;
+        if request.is_constrained() && !self.has_grammars {
+            return Ok(false);
+        }
         self.numbers.insert(self.engine.submit(request)?, number);
-        Ok(())
+        Ok(true)
     }
 
     /// Ends a request, if it is still under way. Its last event is still to come.
@@ -167,7 +129,7 @@ impl Engine {
                 Event::Done { request, .. } => self.numbers.remove(&request),
                 _ => self.numbers.get(&event.request()).copied(),
             };
-            events.extend(number.zip(describe(event)));
+            events.extend(number.zip(self.tokenizer.as_ref().and_then(|tokenizer| describe(event, tokenizer))));
         }
         Ok(json!(events).to_string())
     }

@@ -2,7 +2,9 @@
 #![cfg(target_family = "wasm")]
 
 mod engine;
+mod grammar;
 mod model;
+mod request;
 
 use js_sys::Function;
 use serde::de::DeserializeOwned;

@@ -122,7 +122,7 @@ impl Model {
             }
         };
         let engine = snugfit::Engine::load(&self.0, device, plan, report).await?;
-        Ok(Engine::new(engine, self.0.recommended_sampling()))
+        Ok(Engine::new(engine, &self.0))
     }
 }
 

@@ -2,12 +2,10 @@
 
 use std::fmt::Write;
 
-use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
-use super::Constraint;
 use super::limits::{check_lark, check_regex, check_schema};
-use super::matcher::refusal;
+use super::{Constraint, refusal};
 use crate::text::tools::{ARGUMENTS, Body, CALL_ID, QUOTE, Syntax, is_raw_text};
 use crate::text::{Mode, Offer, Tokenizer, Tool, ToolChoice};
 use crate::{Bytes, Result};
@@ -30,12 +28,13 @@ const OBJECT_KEYWORDS: [&str; 9] = [
     "description",
 ];
 
+/// The grammar in the form that `matcher.rs` compiles.
 pub(super) fn build(
     tokenizer: &Tokenizer,
     constraint: Option<&Constraint>,
     offer: &Offer,
     mode: Mode,
-) -> Result<TopLevelGrammar> {
+) -> Result<Value> {
     let mut lark = Lark { tokenizer, source: "TEXT: /(?s:.+)/\nPADDING: /\\n{1,2}/\n".into(), rules: 0 };
     let syntax = tokenizer.syntax();
     let harmony = tokenizer.vocabulary.harmony().is_some() && mode != Mode::Raw;
@@ -67,25 +66,22 @@ pub(super) fn build(
         _ => String::new(),
     };
     let main = format!("start: {reasoning} ({})\n{}", endings.join(" | "), lark.source);
-    let mut grammar = TopLevelGrammar::from_lark(main);
-    if let Some(constraint) = constraint {
-        grammar.grammars.push(GrammarWithLexer { name: Some("answer".into()), ..answer(constraint)? });
+    let mut grammar = json!({ "main": main });
+    if let Some((kind, answer)) = constraint.map(answer).transpose()? {
+        grammar[kind] = answer;
     }
     Ok(grammar)
 }
 
-fn answer(constraint: &Constraint) -> Result<GrammarWithLexer> {
+fn answer(constraint: &Constraint) -> Result<(&'static str, Value)> {
     Ok(match constraint {
-        Constraint::JsonObject => GrammarWithLexer::from_json_schema(tidy(json!({ "type": "object" }))?),
+        Constraint::JsonObject => ("schema", tidy(json!({ "type": "object" }))?),
         Constraint::JsonSchema(schema) => {
             check(&schema.to_string()).and_then(|()| check_schema(schema))?;
-            GrammarWithLexer::from_json_schema(tidy(schema.clone())?)
+            ("schema", tidy(schema.clone())?)
         }
-        Constraint::Regex(pattern) => check_regex(pattern).map(|_| GrammarWithLexer::from_regex(pattern))?,
-        Constraint::Grammar(text) => {
-            check(text).and_then(|()| check_lark(text))?;
-            GrammarWithLexer::from_lark(text.clone())
-        }
+        Constraint::Regex(pattern) => check_regex(pattern).map(|_| ("regex", json!(pattern)))?,
+        Constraint::Grammar(text) => check(text).and_then(|()| check_lark(text)).map(|()| ("lark", json!(text)))?,
     })
 }
 

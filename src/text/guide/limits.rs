@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::matcher::refusal;
+use super::refusal;
 use crate::{Bytes, Result};
 
 const MAX_BYTES: usize = 64 << 10;

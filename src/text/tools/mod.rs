@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-#[cfg(feature = "constrain")]
 pub(super) use self::parse::is_raw_text;
 pub(super) use self::prompt::spell_out;
 use super::Tokenizer;
@@ -135,13 +134,11 @@ impl Offer {
     }
 
     /// The tools that a reply may call.
-    #[cfg(feature = "constrain")]
     pub(super) fn callable(&self) -> impl Iterator<Item = &Tool> {
         self.tools.iter().filter(|tool| !matches!(&self.choice, ToolChoice::Named(name) if *name != tool.name))
     }
 
     /// Whether a tool's arguments are held to its schema.
-    #[cfg(feature = "constrain")]
     pub(super) fn holds(&self, tool: &Tool) -> bool {
         tool.strict || self.choice != ToolChoice::Auto
     }
