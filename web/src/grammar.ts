@@ -2,6 +2,9 @@
 
 import { SnugfitError } from "./error.js";
 
+/** Milliseconds that the download may take. */
+const PATIENCE = 120_000;
+
 /** See `grammar/lib.rs`. */
 interface Exports {
   memory: WebAssembly.Memory;
@@ -22,10 +25,12 @@ export class Grammars {
 
   /** `core` is the main module's address, if that has been moved. */
   static async load(core: string | URL | undefined): Promise<Grammars> {
-    // Bundlers look for exactly the second form.
-    const url = core ? new URL("grammar.wasm", core) : new URL("./grammar.wasm", import.meta.url);
+    const signal = AbortSignal.timeout(PATIENCE);
+    // Bundlers look for exactly this form.
+    const own = new URL("./grammar.wasm", import.meta.url);
+    const url = core && URL.canParse("grammar.wasm", core) ? new URL("grammar.wasm", core) : own;
     try {
-      const response = await fetch(url);
+      const response = await fetch(url, { signal });
       if (!response.ok) throw new Error(`HTTP ${response.status}`);
       return new Grammars(await WebAssembly.compile(await response.arrayBuffer()));
     } catch (cause) {

@@ -1,7 +1,7 @@
 /** From OpenAI's requests to the core's. The core checks the types, and refuses a field that it does not know. */
 
 import { SnugfitError } from "./error.js";
-import type { ChatRequest, CompletionRequest, Message, Sampling } from "./types.js";
+import type { ChatRequest, CompletionRequest, Message, ResponseFormat, Sampling } from "./types.js";
 
 export interface CoreRequest {
   input: object;
@@ -10,8 +10,7 @@ export interface CoreRequest {
 
 export function chatRequest(request: ChatRequest): CoreRequest {
   const { messages, tools, tool_choice, logprobs, top_logprobs, ...sampling } = { ...request };
-  if (top_logprobs && !logprobs)
-    throw new SnugfitError("invalid", "`top_logprobs` needs `logprobs`\n  set that to true");
+  if (top_logprobs && !logprobs) throw invalid("`top_logprobs` needs `logprobs`", "set that to true");
   const choice = tool_choice instanceof Object ? { function: tool_choice.function?.name ?? null } : tool_choice;
   const offer = choice === "none" ? {} : { tools: each(tools, (tool) => tool.function), tool_choice: choice };
   return {
@@ -40,15 +39,30 @@ function settingsOf(sampling: Sampling): object {
   return { ...plain, max_tokens, stop: [stop ?? []].flat(), constraint: constraintOf(rest) };
 }
 
-function constraintOf({ response_format: format, regex, grammar }: Sampling): unknown {
-  const all: unknown[] = [regex != null && { regex }, grammar != null && { grammar }].filter(Boolean);
-  if (format?.type === "json_schema") all.push({ json_schema: format.json_schema?.schema ?? null });
-  else if (format?.type === "json_object") all.push(format.type);
-  else if (format != null && format.type !== "text") {
-    throw new SnugfitError("invalid", "`response_format` has no known type\n  use text, json_object or json_schema");
+function constraintOf(sampling: Sampling): unknown {
+  const { response_format, regex, grammar } = sampling;
+  // The core knows this name, and so would not refuse it.
+  if ("constraint" in sampling)
+    throw invalid("unknown field `constraint`", "give `response_format`, `regex` or `grammar`");
+  const all = [formatOf(response_format), regex != null && { regex }, grammar != null && { grammar }].filter(Boolean);
+  if (all.length > 1) throw invalid("the request has more than one constraint", "give one format, regex or grammar");
+  return all[0];
+}
+
+function formatOf(format: ResponseFormat | null | undefined): unknown {
+  if (format == null) return undefined;
+  const hasOnly = (...known: string[]) => Object.keys(format).every((key) => key === "type" || known.includes(key));
+  if (format.type === "text" && hasOnly()) return undefined;
+  if (format.type === "json_object" && hasOnly("schema")) {
+    return format.schema == null ? format.type : { json_schema: format.schema };
   }
-  if (all.length <= 1) return all[0];
-  throw new SnugfitError("invalid", "the request has more than one constraint\n  give one format, regex or grammar");
+  if (format.type === "json_schema" && hasOnly("json_schema"))
+    return { json_schema: format.json_schema?.schema ?? null };
+  throw invalid("`response_format` has an unknown type or field", "compare with the package's types");
+}
+
+function invalid(cause: string, remedy: string): SnugfitError {
+  return new SnugfitError("invalid", `${cause}\n  ${remedy}`);
 }
 
 function messageOf({ role, content, reasoning_content, tool_calls, tool_call_id }: Message): object {

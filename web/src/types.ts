@@ -106,7 +106,8 @@ export interface ToolCall {
 }
 
 export type ResponseFormat =
-  | { type: "text" | "json_object" }
+  | { type: "text" }
+  | { type: "json_object"; schema?: object | null }
   | {
       type: "json_schema";
       json_schema: { schema?: object; name?: string; description?: string; strict?: boolean | null };

@@ -31,7 +31,7 @@ pub enum Constraint {
 }
 
 /// Takes the token that was drawn, if any, and returns a bit for each token that may follow.
-pub type Matcher = Box<dyn FnMut(Option<u32>) -> Result<Vec<u32>, String> + Send>;
+pub type Matcher = Box<dyn FnMut(Option<u32>) -> Result<Vec<u32>, String> + Send + Sync>;
 /// Compiles a grammar for one vocabulary.
 pub type Compiler = Box<dyn Fn(&Value) -> Result<Matcher, String> + Send + Sync>;
 /// It is made for the first constrained request.
